@@ -1,0 +1,25 @@
+const MiB = 2 ** 20;
+const GiB = 2 ** 30;
+
+/** The limits that an operator may change. Each has a flag: `uploadBytes` is `--max-upload-bytes`. */
+export const defaultLimits = {
+  jsonBytes: 64 * MiB,
+  uploadBytes: GiB,
+  tensorBytes: 2 * GiB,
+  sessionBytes: 16 * GiB,
+  commands: 100_000,
+  names: 1_000_000,
+  sessions: 4096,
+  engines: 64,
+};
+
+export type Limits = Readonly<typeof defaultLimits>;
+
+export const maximumRank = 32;
+export const maximumNesting = 64;
+export const maximumNameLength = 256;
+export const maximumOperands = 10_000;
+export const maximumTimerMilliseconds = 7 * 24 * 3600 * 1000;
+
+/** What one list of commands may read as JSON text. V8 holds no string above 512 MiB. */
+export const maximumJsonReplyBytes = 384 * MiB;

@@ -1,0 +1,147 @@
+/** NumPy's `.npy` format, versions 1 to 3. */
+import { storage, type Dtype, type FixedDtype } from './dtypes.js';
+import { exhausted, invalid, quote } from './errors.js';
+import { maximumRank } from './limits.js';
+import { bytesOf, elementCount, formatShape, tensorFromBytes, type HostTensor, type Shape } from './tensor.js';
+
+const magic = Buffer.from('\x93NUMPY', 'latin1');
+const maximumHeaderLength = 65_535;
+/** Each string is an object on the heap, however short it is. */
+const maximumStrings = 2 ** 24;
+const codePointBytes = 4;
+
+const typeCodes: Readonly<Record<FixedDtype, string>> = {
+  float16: 'f2',
+  float32: 'f4',
+  float64: 'f8',
+  int8: 'i1',
+  int16: 'i2',
+  int32: 'i4',
+  int64: 'i8',
+  uint8: 'u1',
+  uint16: 'u2',
+  uint32: 'u4',
+  uint64: 'u8',
+  bool: 'b1',
+};
+
+interface Header {
+  bigEndian: boolean;
+  typeCode: string;
+  fortranOrder: boolean;
+  shape: Shape;
+  body: Buffer;
+}
+
+/** May reorder `file`'s bytes in place. */
+export function decodeNpy(file: Buffer): HostTensor {
+  const { bigEndian, typeCode, fortranOrder, shape, body } = readHeader(file);
+  const { dtype, unit, width } = layoutOf(typeCode);
+  const expected = elementCount(shape) * width;
+  if (body.byteLength !== expected) {
+    throw invalid(`This .npy file of shape ${formatShape(shape)} needs ${expected} bytes, but has ${body.byteLength}.`);
+  }
+  if (bigEndian && unit > 1) body[unit === 2 ? 'swap16' : unit === 4 ? 'swap32' : 'swap64']();
+  const bytes = fortranOrder ? toRowMajor(body, shape, width) : body;
+  if (dtype !== 'string') return tensorFromBytes(dtype, shape, bytes);
+
+  if (elementCount(shape) > maximumStrings) throw exhausted(`A .npy file may hold at most ${maximumStrings} strings.`);
+  const data = Array.from({ length: elementCount(shape) }, (_, index) =>
+    readString(bytes.subarray(index * width, (index + 1) * width), unit),
+  );
+  return { dtype, shape, data };
+}
+
+function readHeader(file: Buffer): Header {
+  if (file.byteLength < 12 || !magic.equals(file.subarray(0, magic.length))) {
+    throw invalid('This is not a .npy file: it does not start with \\x93NUMPY and a header.');
+  }
+  const [start, length] = file[6] === 1 ? [10, file.readUInt16LE(8)] : [12, file.readUInt32LE(8)];
+  if (length > maximumHeaderLength || start + length > file.byteLength) {
+    throw invalid(`This .npy file's header claims ${length} bytes, which is more than it can have.`);
+  }
+  const text = file.toString('latin1', start, start + length);
+  const type = /['"]descr['"]\s*:\s*['"]([<>|=]?)([^'"]*)['"]/.exec(text);
+  const order = /['"]fortran_order['"]\s*:\s*(True|False)/.exec(text);
+  const sizes = /['"]shape['"]\s*:\s*\(([\d\s,L]*)\)/.exec(text);
+  if (!type || !order || !sizes) {
+    throw invalid('A .npy header must give "shape", "fortran_order" and a "descr" that is not a structured dtype.');
+  }
+  const shape = (sizes[1]!.match(/\d+/g) ?? []).map(Number);
+  if (shape.length > maximumRank || !shape.every(Number.isSafeInteger)) {
+    throw invalid(`A tensor may have at most ${maximumRank} dimensions, each below 2^53.`);
+  }
+  const body = file.subarray(start + length);
+  return { bigEndian: type[1] === '>', typeCode: type[2]!, fortranOrder: order[1] === 'True', shape, body };
+}
+
+/** `width` is an element's size, and `unit` the size of the pieces of it that have a byte order. */
+function layoutOf(typeCode: string): { dtype: Dtype; unit: number; width: number } {
+  const dtype = (Object.keys(typeCodes) as FixedDtype[]).find((candidate) => typeCodes[candidate] === typeCode);
+  if (dtype) return { dtype, unit: storage[dtype].BYTES_PER_ELEMENT, width: storage[dtype].BYTES_PER_ELEMENT };
+  if (!/^[US]\d{1,9}$/.test(typeCode)) {
+    throw invalid(`The NumPy dtype ${quote(typeCode)} has no equal here. Use a float, integer, bool or str array.`);
+  }
+  const unit = typeCode.startsWith('U') ? codePointBytes : 1;
+  return { dtype: 'string', unit, width: unit * Number(typeCode.slice(1)) };
+}
+
+function toRowMajor(columnMajor: Buffer, shape: Shape, width: number): Buffer {
+  const rowMajor = Buffer.alloc(columnMajor.byteLength);
+  if (rowMajor.byteLength === 0) return rowMajor;
+  let written = 0;
+  const visit = (axis: number, offset: number, stride: number): void => {
+    const size = shape[axis];
+    if (size === undefined) for (let byte = 0; byte < width; byte++) rowMajor[written++] = columnMajor[offset + byte]!;
+    else for (let index = 0; index < size; index++) visit(axis + 1, offset + index * stride, stride * size);
+  };
+  visit(0, 0, width);
+  return rowMajor;
+}
+
+/** NumPy pads strings with NULs: `U` ones in UTF-32, and `S` ones in bytes, which are read as UTF-8. */
+function readString(padded: Buffer, unit: number): string {
+  const bytes = padded.subarray(0, Math.ceil((padded.findLastIndex((byte) => byte !== 0) + 1) / unit) * unit);
+  try {
+    if (unit === 1) return new TextDecoder('utf-8', { fatal: true, ignoreBOM: true }).decode(bytes);
+    let text = '';
+    for (let offset = 0; offset < bytes.length; offset += unit)
+      text += String.fromCodePoint(bytes.readUInt32LE(offset));
+    return text;
+  } catch {
+    throw invalid('A string in this .npy file is not Unicode text.');
+  }
+}
+
+/** Returns the header and the values apart, so that the values need no copy. */
+export function encodeNpy({ dtype, shape, data }: HostTensor, byteLimit: number): [Uint8Array, Uint8Array] {
+  const [typeCode, body] = Array.isArray(data)
+    ? writeStrings(data, byteLimit)
+    : [typeCodes[dtype as FixedDtype], bytesOf(data)];
+  const order = /^[biu]1$/.test(typeCode) ? '|' : '<';
+  const sizes = shape.length === 1 ? `${shape[0]},` : shape.join(', ');
+  const text = `{'descr': '${order}${typeCode}', 'fortran_order': False, 'shape': (${sizes}), }`;
+
+  const header = Buffer.alloc(Math.ceil((10 + text.length + 1) / 64) * 64, ' ');
+  header.set([...magic, 1, 0]);
+  header.writeUInt16LE(header.byteLength - 10, 8);
+  header.write(text, 10);
+  header.write('\n', header.byteLength - 1);
+  return [header, body];
+}
+
+function writeStrings(strings: readonly string[], byteLimit: number): [typeCode: string, body: Uint8Array] {
+  if (strings.some((text) => text.endsWith('\0'))) {
+    throw invalid('The .npy format drops a NUL at the end of a string. Read this tensor as JSON.');
+  }
+  const length = strings.reduce((longest, text) => Math.max(longest, Array.from(text).length), 1);
+  if (strings.length * length * codePointBytes > byteLimit) {
+    throw exhausted(`Padded for .npy, these strings pass the limit of ${byteLimit} bytes. Read them as JSON.`);
+  }
+  const codePoints = new Uint32Array(strings.length * length);
+  for (const [index, text] of strings.entries()) {
+    const padded = Array.from(text, (character) => character.codePointAt(0)!);
+    codePoints.set(padded, index * length);
+  }
+  return [`U${length}`, bytesOf(codePoints)];
+}

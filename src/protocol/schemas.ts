@@ -1,0 +1,68 @@
+/** The pieces that commands and replies are made of. A schema with an `id` is a component of the OpenAPI document. */
+import { z } from 'zod';
+import { dtypes, type Dtype } from './dtypes.js';
+import { httpStatuses, reasons, type ErrorBody, type ErrorCode } from './errors.js';
+import { maximumNameLength, maximumRank } from './limits.js';
+
+// Optional fields are `nullish`, because Go's and Java's serialisers write a field that is not set as null.
+
+export const name = z.string().min(1).max(maximumNameLength);
+export const size = z.int().nonnegative();
+export const dtype = z.enum(dtypes as [Dtype, ...Dtype[]]).meta({ id: 'Dtype' });
+export const shape = z.array(size).max(maximumRank);
+export const encoding = z.enum(['data', 'base64', 'bytes']).meta({ id: 'Encoding' });
+export type Encoding = z.infer<typeof encoding>;
+
+export const tensorInput = z
+  .strictObject({
+    dtype,
+    shape: shape.nullish().describe('May be left out when `data` is nested, or for a vector.'),
+    data: z.unknown().optional().describe('The values, flat or nested.'),
+    base64: z.string().nullish().describe('The values as little-endian bytes, in row-major order.'),
+    bytes: z.tuple([size, size]).nullish().describe("The same bytes, as [offset, length] in a binary frame's payload."),
+  })
+  .meta({ id: 'TensorInput', description: 'A tensor, with exactly one of `data`, `base64` and `bytes`.' });
+export type TensorInput = z.infer<typeof tensorInput>;
+
+export const operand = z.union([name, z.number(), z.array(z.unknown()), tensorInput, z.boolean(), z.bigint()]).meta({
+  id: 'Operand',
+  description: "A name, a tensor, or a bare number, boolean or nested list, which takes its operator's dtype.",
+});
+export type Operand = z.infer<typeof operand>;
+
+const values = {
+  data: z.array(z.union([z.number(), z.string(), z.boolean()])).optional(),
+  base64: z.string().optional(),
+  bytes: z
+    .custom<Uint8Array>()
+    .optional()
+    .meta({ type: 'array', items: { type: 'integer' } }),
+};
+
+export const tensorOutput = z.object({ dtype, shape: shape.readonly(), ...values }).meta({ id: 'Tensor' });
+export type TensorOutput = z.infer<typeof tensorOutput>;
+
+export const handle = z
+  .object({
+    name: name.optional().describe('Absent for a fetched output that was not kept.'),
+    dtype,
+    shape: shape.readonly().optional().describe('May be absent while the tensor is pending.'),
+    device: z.string(),
+    ...values,
+  })
+  .meta({ id: 'Handle', description: 'A tensor on the server. When it was fetched, its values are here too.' });
+export type HandleOutput = z.infer<typeof handle>;
+
+export const error: z.ZodType<ErrorBody> = z
+  .object({
+    code: z.enum(Object.keys(httpStatuses) as [ErrorCode, ...ErrorCode[]]),
+    message: z.string(),
+    retryable: z.boolean().describe('Whether the same request, sent again unchanged, may succeed.'),
+    reason: z.enum(reasons).optional(),
+    name: z.string().optional().describe('The name that was unknown or in use.'),
+    index: size.optional().describe("The failing command's place in its list."),
+    get cause() {
+      return error.optional();
+    },
+  })
+  .meta({ id: 'Error' });

@@ -1,0 +1,29 @@
+import { distance } from 'fastest-levenshtein';
+
+const simplify = (word: string): string => word.slice(0, 80).toLowerCase().replaceAll('_', '');
+
+/** The candidate that `word` most resembles, whatever its case and underscores. */
+export function nearest(word: string, candidates: Iterable<string>): string | undefined {
+  const wanted = simplify(word);
+  let best: string | undefined;
+  let bestScore = Infinity;
+  for (const candidate of candidates) {
+    const simple = simplify(candidate);
+    // A shared start counts for something, so that "Multiply" finds "Mul".
+    const extendsOther = Math.min(wanted.length, simple.length) >= 3 && sharesStart(wanted, simple);
+    const edits = distance(wanted, simple);
+    const score = extendsOther ? Math.min(edits, 1.5 + edits / 100) : edits;
+    if (score < bestScore) [best, bestScore] = [candidate, score];
+  }
+  return best;
+}
+
+function sharesStart(first: string, second: string): boolean {
+  return first.startsWith(second) || second.startsWith(first);
+}
+
+/** A sentence to follow "unknown such-and-such.", or nothing when there is no candidate. */
+export function didYouMean(word: string, candidates: Iterable<string>): string {
+  const suggestion = nearest(word, candidates);
+  return suggestion === undefined ? '' : ` Did you mean "${suggestion}"?`;
+}
