@@ -1,0 +1,46 @@
+/** The operators, as `GET /v1/ops` describes them. */
+import type { OperatorDescription } from '../../protocol/operators.js';
+import { defaultOpset, operators, signatureOf, versionsOf, type Parameter, type Signature } from './signatures.js';
+import { workingDtypes } from './support.js';
+
+const descriptions = new Map<Signature, OperatorDescription>();
+
+/** With no opset, a deprecated operator is described as it last was. */
+export function describeOperator(op: string, opset?: number): OperatorDescription {
+  const newest = versionsOf(op).findLast(({ deprecated }) => !deprecated)!;
+  const signature = opset === undefined ? newest : signatureOf(op, opset);
+  let description = descriptions.get(signature);
+  if (!description) descriptions.set(signature, (description = describe(signature)));
+  return description;
+}
+
+export function describeOperators(): { opset: number; ops: OperatorDescription[] } {
+  return { opset: defaultOpset, ops: [...operators.keys()].map((op) => describeOperator(op)) };
+}
+
+function describe(signature: Signature): OperatorDescription {
+  const working = workingDtypes(signature);
+  const versions = versionsOf(signature.name);
+  const describeParameter = ({ name, type, optional, variadic }: Parameter) => ({
+    name,
+    type,
+    optional: optional ?? false,
+    variadic: variadic ?? false,
+    dtypes: working[type]!,
+  });
+  return {
+    name: signature.name,
+    domain: signature.domain || 'ai.onnx',
+    since: signature.since,
+    versions: versions.filter(({ deprecated }) => !deprecated).map(({ since }) => since),
+    deprecated: versions.at(-1)!.deprecated ?? false,
+    supported: Object.values(working).every((dtypes) => dtypes.length > 0),
+    inputs: signature.inputs.map(describeParameter),
+    outputs: signature.outputs.map(describeParameter),
+    attributes: Object.entries(signature.attributes).map(([name, attribute]) => ({
+      name,
+      ...attribute,
+      required: attribute.required ?? false,
+    })),
+  };
+}
