@@ -1,0 +1,204 @@
+/** The server's end of one engine: it batches steps into the pipe, and watches over the process. */
+import { spawn, type ChildProcess } from 'node:child_process';
+import { EventEmitter } from 'node:events';
+import type { Socket } from 'node:net';
+import { fileURLToPath } from 'node:url';
+import { serialize } from 'node:v8';
+import type { Logger } from 'pino';
+import { EagerError } from '../../protocol/errors.js';
+import type { EngineSettings } from '../engine/programs.js';
+import * as wire from '../engine/wire.js';
+import type { Graph } from '../ops/graph.js';
+import type { DeviceStep } from './device.js';
+
+export interface EngineOptions extends EngineSettings {
+  opTimeoutSeconds: number;
+  log: Logger;
+}
+
+/** A longer list is sent in parts, so that the engine starts on it while the server is still accepting the rest. */
+const batchSize = 128;
+/** Small frees wait this long for a step to travel with, so that they don't wake the engine by themselves. */
+const freeDelayMilliseconds = 20;
+
+const environment = {
+  PATH: process.env.PATH,
+  LD_LIBRARY_PATH: process.env.LD_LIBRARY_PATH,
+  SystemRoot: process.env.SystemRoot,
+  ORT_DISABLE_TELEMETRY: '1',
+  // Fresh pages cost more than most kernels, so glibc reuses buffers of up to 32 MiB, and keeps 64 MiB spare at most.
+  MALLOC_MMAP_THRESHOLD_: String(32 * 2 ** 20),
+  MALLOC_TRIM_THRESHOLD_: String(64 * 2 ** 20),
+};
+
+const graphTexts = new WeakMap<Graph, string>();
+
+export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [cause: EagerError] }> {
+  ready = false;
+  alive = true;
+
+  readonly #child: ChildProcess;
+  readonly #requests: wire.MessageWriter<wire.Request>;
+  readonly #steps = new Map<number, DeviceStep>();
+  /** The graphs that the engine has been given numbers for in this batch. */
+  readonly #graphNumbers = new Map<Graph, number>();
+  readonly #watchdog: NodeJS.Timeout;
+  readonly #freeTimer: NodeJS.Timeout;
+  #freed: number[] = [];
+  #nextStepId = wire.greeting + 1;
+  #flushScheduled = false;
+  #lastSign = 0;
+
+  constructor(private readonly options: EngineOptions) {
+    super();
+    this.setMaxListeners(0);
+    const { threads, tensorBytes, opTimeoutSeconds, log } = options;
+    const main = fileURLToPath(new URL('../engine/main.js', import.meta.url));
+    this.#child = spawn(process.execPath, ['--max-semi-space-size=4', main, JSON.stringify({ threads, tensorBytes })], {
+      env: environment,
+      stdio: ['ignore', 'ignore', 'pipe', 'pipe', 'pipe'],
+    });
+    this.#child.on('error', (error) =>
+      this.#die(`The engine could not start (${(error as NodeJS.ErrnoException).code}).`),
+    );
+    // 'close' comes after the last reply has been read, so the steps that had finished are not blamed.
+    this.#child.on('close', (status, signal) => this.#die(`The engine died (${signal ?? `exit status ${status}`}).`));
+    this.#child.stderr?.on('data', (text: Buffer) =>
+      log.warn({ engine: this.pid, text: String(text) }, 'engine output'),
+    );
+
+    const pipes = this.#child.stdio as unknown as (Socket | undefined)[] | undefined;
+    const [requestPipe, replyPipe] = [pipes?.[wire.requestDescriptor], pipes?.[wire.replyDescriptor]];
+    const reader = new wire.MessageReader<wire.Reply>((replies, payload) => this.#receive(replies, payload));
+    replyPipe?.on('data', (chunk: Buffer) => {
+      this.#lastSign = performance.now();
+      reader.push(chunk);
+    });
+    // A broken pipe means a dead engine, which 'close' reports with its cause.
+    for (const pipe of [requestPipe, replyPipe]) pipe?.on('error', () => this.#child.kill('SIGKILL'));
+    this.#requests = new wire.MessageWriter((bytes) => requestPipe?.write(bytes));
+
+    this.#watchdog = setInterval(() => setImmediate(() => this.#watch()), Math.min(opTimeoutSeconds * 100, 1000));
+    this.#freeTimer = setTimeout(() => this.#flush(), freeDelayMilliseconds);
+  }
+
+  get pid(): number | undefined {
+    return this.#child.pid;
+  }
+
+  get load(): number {
+    return this.#steps.size;
+  }
+
+  submit(lane: number, step: DeviceStep): void {
+    const { work } = step;
+    const id = this.#nextStepId++;
+    if (this.#steps.size === 0) this.#lastSign = performance.now();
+    this.#steps.set(id, step);
+    // Frees go first, so that a step can reuse their memory.
+    if (this.#requests.size === 0) this.#addFrees();
+    if (work.kind === 'put') {
+      const output = step.outputs[0]!.id;
+      this.#requests.addWithTensor(work.value, (tensor) => ({ kind: 'put', id, lane, output, tensor }));
+    } else if (work.kind === 'run') {
+      const [inputs, outputs] = [step.inputs.map(idOf), step.outputs.map(idOf)];
+      this.#requests.add({ kind: 'run', id, lane, graph: this.#numberOf(work.graph), inputs, outputs });
+    } else {
+      this.#requests.add({ kind: 'read', id, lane, input: step.inputs[0]!.id });
+    }
+    if (this.#requests.size >= batchSize) this.#flush();
+    else this.#flushSoon();
+  }
+
+  cancel(lane: number): void {
+    this.#requests.add({ kind: 'cancel', lane });
+    this.#flushSoon();
+  }
+
+  free(id: number, byteLength: number): void {
+    if (this.#freed.push(id) === 1) this.#freeTimer.refresh();
+    if (byteLength >= wire.largeBytes) this.#flushSoon();
+  }
+
+  stop(): void {
+    this.#die('The engine was stopped.');
+  }
+
+  #numberOf(graph: Graph): number {
+    let number = this.#graphNumbers.get(graph);
+    if (number !== undefined) return number;
+    let text = graphTexts.get(graph);
+    if (text === undefined) graphTexts.set(graph, (text = serialize(graph).toString('base64')));
+    this.#graphNumbers.set(graph, (number = this.#graphNumbers.size));
+    this.#requests.add({ kind: 'graph', number, text });
+    // Many large graphs in one message could pass the longest string that V8 holds.
+    if (text.length >= wire.largeBytes) this.#requests.flush();
+    return number;
+  }
+
+  #addFrees(): void {
+    if (this.#freed.length === 0) return;
+    this.#requests.add({ kind: 'free', tensors: this.#freed });
+    this.#freed = [];
+  }
+
+  #flushSoon(): void {
+    if (this.#flushScheduled) return;
+    this.#flushScheduled = true;
+    setImmediate(() => {
+      this.#flushScheduled = false;
+      this.#flush();
+    });
+  }
+
+  #flush(): void {
+    if (!this.alive) return;
+    this.#addFrees();
+    this.#requests.flush();
+    this.#graphNumbers.clear();
+  }
+
+  #receive(replies: wire.Reply[], payload: Buffer): void {
+    for (const { id, outputs, tensor, error } of replies) {
+      if (!this.alive) return;
+      if (id === wire.greeting) {
+        this.ready = true;
+        this.emit('ready');
+        continue;
+      }
+      const step = this.#steps.get(id)!;
+      this.#steps.delete(id);
+      step.finish({
+        outputs,
+        value: tensor && wire.tensorFromWire(tensor, payload),
+        error: error && EagerError.fromBody(error),
+      });
+    }
+    if (this.#steps.size === 0) this.emit('idle');
+  }
+
+  /** An engine reports before and after every slow step, so a long silence is one step that is still running. */
+  #watch(): void {
+    const { opTimeoutSeconds } = this.options;
+    if (!this.ready || this.#steps.size === 0 || performance.now() - this.#lastSign < opTimeoutSeconds * 1000) return;
+    this.#die(`An op ran past the limit of ${opTimeoutSeconds} s (--op-timeout), so its engine was stopped.`, true);
+  }
+
+  #die(message: string, timedOut = false): void {
+    if (!this.alive) return;
+    this.alive = false;
+    clearInterval(this.#watchdog);
+    clearTimeout(this.#freeTimer);
+    this.#child.kill('SIGKILL');
+
+    const error = new EagerError(timedOut ? 'DEADLINE_EXCEEDED' : 'UNAVAILABLE', message, { reason: 'ENGINE_DIED' });
+    const steps = [...this.#steps.values()];
+    this.#steps.clear();
+    this.emit('death', error);
+    for (const step of steps) step.finish({ error });
+  }
+}
+
+function idOf({ id }: { id: number }): number {
+  return id;
+}

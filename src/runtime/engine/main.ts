@@ -1,0 +1,32 @@
+/** An engine: the child process that runs kernels. It ends when the server's end of its pipe closes. */
+import { writeSync } from 'node:fs';
+import { Socket, type SocketConstructorOpts } from 'node:net';
+import type { EngineSettings } from './programs.js';
+import {
+  greeting,
+  MessageReader,
+  MessageWriter,
+  replyDescriptor,
+  requestDescriptor,
+  type Reply,
+  type Request,
+} from './wire.js';
+import { Worker } from './worker.js';
+
+// Writes block, so that a reply has left before the next kernel takes the thread.
+const replies = new MessageWriter<Reply>((bytes) => {
+  for (let written = 0; written < bytes.length;) {
+    written += writeSync(replyDescriptor, bytes, written, Math.min(bytes.length - written, 2 ** 30));
+  }
+});
+const worker = new Worker(JSON.parse(process.argv[2]!) as EngineSettings, replies);
+const reader = new MessageReader<Request>((requests, payload) => worker.receive(requests, payload));
+
+const buffer = Buffer.allocUnsafeSlow(256 * 1024);
+const onread = { buffer, callback: (length: number) => reader.push(buffer.subarray(0, length)) };
+new Socket({ fd: requestDescriptor, writable: false, onread } as SocketConstructorOpts)
+  .on('close', () => process.exit())
+  .resume();
+
+replies.add({ id: greeting });
+replies.flush();

@@ -1,0 +1,72 @@
+/**
+ * The only code that touches ONNX Runtime. It calls the package's native binding, and not its public wrapper, which
+ * puts a turn of the event loop and three promises around every run and so triples the cost of a small op. That
+ * binding is not a promised interface, so `package.json` pins the exact version.
+ */
+import { binding, initOrt, type Binding } from 'onnxruntime-node/dist/binding.js';
+import type { HostTensor } from '../../protocol/tensor.js';
+import { translateError } from './runtime-errors.js';
+
+type Feeds = Parameters<Binding.InferenceSession['run']>[0];
+
+const fatalOnly = 4;
+const runOptions = { logSeverityLevel: fatalOnly } as const;
+
+export class CompiledModel {
+  readonly #inputNames: string[];
+  readonly #outputNames: string[];
+  readonly #fetches: Record<string, null>;
+
+  private constructor(private readonly session: Binding.InferenceSession) {
+    this.#inputNames = session.inputMetadata.map(({ name }) => name);
+    this.#outputNames = session.outputMetadata.map(({ name }) => name);
+    this.#fetches = Object.fromEntries(this.#outputNames.map((name) => [name, null]));
+  }
+
+  static async load(model: Uint8Array, threads: number): Promise<CompiledModel> {
+    initOrt();
+    const session = new binding.InferenceSession();
+    try {
+      await session.loadModel(model.buffer as ArrayBuffer, model.byteOffset, model.byteLength, {
+        intraOpNumThreads: threads,
+        // An arena keeps its peak for as long as its kernel stays in the cache.
+        enableCpuMemArena: false,
+        enableMemPattern: false,
+        // Constant folding would run the very op whose size is still being checked.
+        graphOptimizationLevel: 'disabled',
+        logSeverityLevel: fatalOnly,
+        // Each kernel has its own threads, and spinning ones take the cores from the next kernel.
+        extra: { session: { intra_op: { allow_spinning: '0' } } },
+      });
+    } catch (error) {
+      throw translateError(error);
+    }
+    return new CompiledModel(session);
+  }
+
+  /** The shapes that ONNX's inference found, with -1 for a size that it could not tell. */
+  get outputShapes(): number[][] {
+    return this.session.outputMetadata.map(({ shape }) => shape);
+  }
+
+  run(inputs: readonly HostTensor[]): HostTensor[] {
+    const feeds: Record<string, unknown> = {};
+    for (const [position, { dtype, shape, data }] of inputs.entries()) {
+      feeds[this.#inputNames[position]!] = { type: dtype, dims: shape, data, location: 'cpu' };
+    }
+    let results: Feeds;
+    try {
+      results = this.session.run(feeds as Feeds, this.#fetches, runOptions);
+    } catch (error) {
+      throw translateError(error);
+    }
+    return this.#outputNames.map((name) => {
+      const { type, dims, data } = results[name]!;
+      return { dtype: type, shape: dims, data } as HostTensor;
+    });
+  }
+
+  dispose(): void {
+    this.session.dispose();
+  }
+}

@@ -1,0 +1,113 @@
+/** Tells how large an op's outputs will be before it runs, since too large a one kills the process. */
+import { LRUCache } from 'lru-cache';
+import { storage, type Dtype } from '../../protocol/dtypes.js';
+import { exhausted, invalid } from '../../protocol/errors.js';
+import { maximumRank } from '../../protocol/limits.js';
+import { broadcastShape, elementCount, formatShape, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import { elementsOf } from '../../protocol/values.js';
+import type { Graph } from '../ops/graph.js';
+import { parameterAt, signatureOf } from '../ops/signatures.js';
+import { broadcasting, isSizingInput } from '../ops/traits.js';
+import { encodeModel } from './model.js';
+import { CompiledModel } from './onnxruntime.js';
+
+/** Outputs that cannot have more elements than this are too small to be worth sizing exactly. */
+const harmlessElements = 2 ** 22;
+/** Below this, asking the system how much memory is left costs more than it could save. */
+const harmlessBytes = 2 ** 26;
+/** What a short string costs in C++ and again on V8's heap. */
+const stringBytes = 64;
+
+export class OutputSizer {
+  readonly #sizing: boolean[];
+  readonly #attributeGrowth: number;
+  #inferred: LRUCache<string, Shape[]> | undefined;
+
+  constructor(
+    private readonly graph: Graph,
+    private readonly lowered: Graph,
+  ) {
+    const node = graph.nodes[0]!;
+    const parameters = signatureOf(node.op, node.opset).inputs;
+    this.#sizing = node.inputs.flatMap((input, position) =>
+      input ? isSizingInput(node.op, parameterAt(parameters, position)!.name) : [],
+    );
+    const lists = Object.values(node.attributes).map((value) => [value].flat());
+    this.#attributeGrowth = lists.reduce((growth, list) => growth * (1 + list.length) * growthOf(list), 1);
+  }
+
+  /** Returns the shapes of the outputs, or none when they are sure to be small, or a promise on first meeting them. */
+  predict(inputs: readonly HostTensor[]): Shape[] | Promise<Shape[]> {
+    const { op, attributes } = this.graph.nodes[0]!;
+    if (broadcasting.has(op)) {
+      const shape = broadcastShape(inputs.map((input) => input.shape));
+      if (shape) return [shape];
+      throw invalid('The shapes do not broadcast: counting from the last, sizes must be equal or 1.');
+    }
+    if (this.#mostElements(inputs) <= harmlessElements) return [];
+    // ONNX's inference loses track of the shape inside a lowered random op.
+    if (op === 'RandomNormal' || op === 'RandomUniform') return [(attributes.shape as number[]).map(Number)];
+    if (op === 'Multinomial') return [[Number(attributes.sample_size ?? 1), ...inputs[0]!.shape]];
+
+    const key = inputs
+      .map((input, position) => `${input.shape.join()}:${this.#sizesIn(input, position).join()}`)
+      .join(' ');
+    this.#inferred ??= new LRUCache({ max: 64 });
+    return this.#inferred.get(key) ?? this.#infer(inputs, key);
+  }
+
+  /** A generous bound: no operator grows faster than the product of all the sizes that it is given. */
+  #mostElements(inputs: readonly HostTensor[]): number {
+    let bound = this.#attributeGrowth;
+    for (const [position, input] of inputs.entries()) {
+      for (const size of input.shape) bound *= Math.max(size, 1);
+      if (this.#sizing[position]) bound *= growthOf(this.#sizesIn(input, position));
+    }
+    return bound * Math.max(inputs.length, 1);
+  }
+
+  #sizesIn(input: HostTensor, position: number): unknown[] {
+    return this.holdsSizes(input, position) ? elementsOf(input) : [];
+  }
+
+  /** Whether an input is a short list of sizes or axes. */
+  holdsSizes(input: HostTensor, position: number): boolean {
+    return Boolean(this.#sizing[position]) && input.data.length <= 2 * maximumRank;
+  }
+
+  async #infer(inputs: readonly HostTensor[], key: string): Promise<Shape[]> {
+    const declarations = inputs.map((input, position) => (this.holdsSizes(input, position) ? input : input.shape));
+    const model = await CompiledModel.load(encodeModel(this.lowered, declarations), 1);
+    const shapes = model.outputShapes.map((shape) => shape.map((size) => (size < 0 ? 1 : size)));
+    model.dispose();
+    this.#inferred!.set(key, shapes);
+    return shapes;
+  }
+}
+
+/** A small number counts too, because a step of 1e-9 makes a long Range. */
+function growthOf(values: readonly unknown[]): number {
+  return values.reduce<number>((growth, value) => {
+    const size = typeof value === 'number' || typeof value === 'bigint' ? Math.abs(Number(value)) : 0;
+    return size > 0 ? growth * (1 + Math.max(size, 1 / size)) : growth;
+  }, 1);
+}
+
+export function checkSize(dtype: Dtype, shape: Shape, byteLimit: number): number {
+  if (shape.length > maximumRank) {
+    throw invalid(`The result would have ${shape.length} dimensions, and the limit is ${maximumRank}.`);
+  }
+  const bytes = elementCount(shape) * (dtype === 'string' ? stringBytes : storage[dtype].BYTES_PER_ELEMENT);
+  if (bytes > byteLimit) {
+    const result = `${dtype} ${formatShape(shape)}`;
+    throw exhausted(`The result, ${result}, takes ${bytes} bytes. The limit is ${byteLimit} (--max-tensor-bytes).`);
+  }
+  return bytes;
+}
+
+/** The binding copies each output, so for a moment there are two of it. */
+export function checkMemory(bytes: number): void {
+  if (bytes > harmlessBytes && 2 * bytes > process.availableMemory()) {
+    throw exhausted(`The result takes ${bytes} bytes, twice over while it is made, and that much memory is not free.`);
+  }
+}

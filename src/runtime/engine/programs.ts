@@ -1,0 +1,134 @@
+/** Runs graphs, through a bounded cache of their compiled kernels. */
+import { deserialize } from 'node:v8';
+import { LRUCache } from 'lru-cache';
+import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import type { Graph } from '../ops/graph.js';
+import { lower } from '../ops/lowering/lower.js';
+import { guard } from './guards.js';
+import { encodeModel } from './model.js';
+import { CompiledModel } from './onnxruntime.js';
+import { checkMemory, checkSize, OutputSizer } from './output-size.js';
+
+export interface EngineSettings {
+  threads: number;
+  tensorBytes: number;
+}
+
+/** Waking a kernel's threads costs more than they save on fewer elements than this. */
+const threadedElements = 2 ** 16;
+/** A run that took less than this is not worth a write to the pipe before the next one like it. */
+const quickMilliseconds = 0.5;
+
+/** The caches count in bytes, roughly. A thread is charged far above its stack, which keeps threads to the hundreds. */
+const costs = { program: 8 * 1024, kernel: 64 * 1024, thread: 256 * 1024 };
+const cacheBytes = 96 * 2 ** 20;
+
+interface Program {
+  readonly number: number;
+  readonly textLength: number;
+  readonly graph: Graph;
+  readonly lowered: Graph;
+  readonly sizer: OutputSizer;
+}
+
+interface Kernel {
+  readonly model: CompiledModel;
+  /** The last run's count of elements if it was quick, and otherwise -1. */
+  quickUpTo: number;
+}
+
+type Eventually<Value> = Value | Promise<Value>;
+
+/** Stays synchronous when it can: a warm op should not pay for promises. */
+function then<Value, Next>(value: Eventually<Value>, next: (value: Value) => Eventually<Next>): Eventually<Next> {
+  return value instanceof Promise ? value.then(next) : next(value);
+}
+
+export class Programs {
+  readonly #programs = new LRUCache<string, Program>({
+    maxSize: cacheBytes / 4,
+    sizeCalculation: (program) => Math.min(costs.program + program.textLength, cacheBytes / 4),
+  });
+  readonly #kernels = new LRUCache<string, Kernel>({ maxSize: cacheBytes, dispose: ({ model }) => model.dispose() });
+  #programCount = 0;
+
+  /** `beforeSlowWork` is called ahead of anything that may take long or kill the process. */
+  constructor(
+    private readonly settings: EngineSettings,
+    private readonly beforeSlowWork: () => void,
+  ) {}
+
+  run(text: string, inputs: readonly HostTensor[]): Eventually<HostTensor[]> {
+    const program = this.#programs.get(text) ?? this.#prepare(text);
+    const node = program.graph.nodes[0]!;
+    let next = 0;
+    guard(
+      node,
+      node.inputs.map((input) => (input ? inputs[next++] : undefined)),
+    );
+
+    return then(program.sizer.predict(inputs), (shapes) => {
+      checkMemory(this.#checkSizes(program.graph, shapes));
+      let elements = 0;
+      for (const { data } of inputs) elements += data.length;
+      for (const shape of shapes) elements += elementCount(shape);
+      return then(this.#kernelFor(program, inputs, elements), (kernel) =>
+        this.#execute(program, kernel, inputs, elements),
+      );
+    });
+  }
+
+  #prepare(text: string): Program {
+    const graph = deserialize(Buffer.from(text, 'base64')) as Graph;
+    const lowered = lower(graph);
+    const sizer = new OutputSizer(graph, lowered);
+    const program = { number: this.#programCount++, textLength: text.length, graph, lowered, sizer };
+    this.#programs.set(text, program);
+    return program;
+  }
+
+  #checkSizes({ outputs }: Graph, shapes: readonly Shape[]): number {
+    const { tensorBytes } = this.settings;
+    return shapes.reduce(
+      (bytes, shape, position) => bytes + checkSize(outputs[position]!.dtype, shape, tensorBytes),
+      0,
+    );
+  }
+
+  /**
+   * A kernel declares its inputs' ranks, because without them a wrong rank can crash ONNX Runtime. It declares a list
+   * of sizes in full, because ONNX's inference takes one of unknown length for an empty one.
+   */
+  #kernelFor(program: Program, inputs: readonly HostTensor[], elements: number): Eventually<Kernel> {
+    const threads = elements >= threadedElements ? this.settings.threads : 1;
+    let key = `${program.number} ${threads}`;
+    for (const [position, input] of inputs.entries()) {
+      key += program.sizer.holdsSizes(input, position) ? ` [${input.shape.join()}]` : ` ${input.shape.length}`;
+    }
+    return this.#kernels.get(key) ?? this.#compile(key, program, inputs, threads);
+  }
+
+  async #compile(key: string, program: Program, inputs: readonly HostTensor[], threads: number): Promise<Kernel> {
+    this.beforeSlowWork();
+    const declared = inputs.map((input, position) =>
+      program.sizer.holdsSizes(input, position) ? input.shape : input.shape.map(() => null),
+    );
+    const kernel = { model: await CompiledModel.load(encodeModel(program.lowered, declared), threads), quickUpTo: -1 };
+    const size = costs.kernel + (threads - 1) * costs.thread + program.textLength;
+    this.#kernels.set(key, kernel, { size: Math.min(size, cacheBytes / 8) });
+    return kernel;
+  }
+
+  #execute(program: Program, kernel: Kernel, inputs: readonly HostTensor[], elements: number): HostTensor[] {
+    if (elements > kernel.quickUpTo) this.beforeSlowWork();
+    const start = performance.now();
+    const outputs = kernel.model.run(inputs);
+    kernel.quickUpTo = performance.now() - start < quickMilliseconds ? elements : -1;
+    // Some sizes depend on the data, and can be checked only now.
+    this.#checkSizes(
+      program.graph,
+      outputs.map(({ shape }) => shape),
+    );
+    return outputs;
+  }
+}

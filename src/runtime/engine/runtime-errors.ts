@@ -1,0 +1,36 @@
+/** ONNX Runtime's errors have no code, and are written for its own developers. */
+import { EagerError, exhausted, invalid } from '../../protocol/errors.js';
+
+const longestMessage = 600;
+
+const clutter: readonly [RegExp, string][] = [
+  [/^.*?Status Message: /s, ''],
+  [/^(Failed to load model with error|Exception during (initialization|loading)): /, ''],
+  [/^This is an invalid model\. (Type Error: |In Node, .*?, Error )?/s, ''],
+  [/Node ?\([^)]*\) (Op \([^)]*\) )?|\(op_type:[^)]*\): /g, ''],
+  [/\[(ShapeInferenceError|TypeInferenceError)\] |\[ONNXRuntimeError\] : \d+ : \w+ : /g, ''],
+  // A source location, then a C++ signature with any template arguments, or else a bare function name.
+  [
+    /\S+\.(?:cc|cpp|hpp|h):\d+ (?:[^\n]*?::[^(\n]*(?<list>\((?:[^()]|\([^()]*\))*\))(?:::<lambda\S*>| const)*(?: \[with [^\]]*\])? |\S+ )?/g,
+    '',
+  ],
+  // The failed C++ condition says little once there is a sentence after it.
+  [/^.* was false\. (?=\S)/s, ''],
+  [/^(.*) was false\.\s*$/s, 'The inputs or attributes do not meet the condition $1.'],
+  [/(?:\/[\w.+-]+){2,}|\b(?:onnxruntime|onnx|std|gsl)::/g, ''],
+  [/\{([-\d, ]*)\}/g, '[$1]'],
+  [/\s+/g, ' '],
+];
+
+export function translateError(error: unknown): EagerError {
+  const raw = (error instanceof Error ? error.message : String(error)).slice(0, 8 * longestMessage);
+  if (/bad_alloc|Failed to allocate|allocation failed|Integer overflow|size overflow|length_error/i.test(raw)) {
+    return exhausted('The result is too large to allocate.');
+  }
+  const cleaned = clutter.reduce((text, [pattern, replacement]) => text.replace(pattern, replacement), raw).trim();
+  const sentence = cleaned === '' ? 'ONNX Runtime refused these inputs' : cleaned.slice(0, longestMessage);
+  const message = /[.!?]$/.test(sentence) ? sentence : `${sentence}.`;
+  return /Could not find an implementation|NOT_IMPLEMENTED|not (yet )?implemented/i.test(raw)
+    ? new EagerError('UNIMPLEMENTED', message, { reason: 'KERNEL_MISSING' })
+    : invalid(message);
+}

@@ -1,0 +1,133 @@
+/** An engine's queue of steps. It knows tensors by id, and nothing of names or sessions. */
+import { setImmediate } from 'node:timers/promises';
+import Denque from 'denque';
+import { publicError } from '../../protocol/errors.js';
+import { byteLengthOf, type HostTensor } from '../../protocol/tensor.js';
+import { Programs, type EngineSettings } from './programs.js';
+import { TensorStore } from './store.js';
+import { tensorFromWire, type MessageWriter, type Reply, type Request, type StepRequest } from './wire.js';
+
+/** How long the engine works before it reports progress and looks for frees and cancellations. */
+const sliceMilliseconds = 1;
+
+interface Step {
+  request: StepRequest;
+  payload: Buffer;
+  graphText: string | undefined;
+}
+
+export class Worker {
+  readonly #store = new TensorStore();
+  readonly #programs: Programs;
+  readonly #graphTexts: string[] = [];
+  readonly #lanes = new Map<number, Denque<Step>>();
+  /** Lanes in which a step failed. What follows it there must not run, however soon it came. */
+  readonly #halted = new Set<number>();
+  /** Messages wait here, so that none takes effect in the middle of a step. */
+  readonly #inbox = new Denque<[Request[], Buffer]>();
+  #working = false;
+
+  constructor(
+    settings: EngineSettings,
+    private readonly replies: MessageWriter<Reply>,
+  ) {
+    this.#programs = new Programs(settings, () => replies.flush());
+  }
+
+  receive(requests: Request[], payload: Buffer): void {
+    this.#inbox.push([requests, payload]);
+    if (!this.#working) void this.#work();
+  }
+
+  async #work(): Promise<void> {
+    this.#working = true;
+    let sliceStart = performance.now();
+    // A Map's iterator also visits what is added later, so moving a lane to the end makes lanes take turns.
+    this.#takeMessages();
+    for (const [lane, steps] of this.#lanes) {
+      do {
+        const running = this.#run(steps.shift()!);
+        if (running) await running;
+      } while (steps.length > 0 && performance.now() - sliceStart < sliceMilliseconds);
+
+      this.#lanes.delete(lane);
+      if (steps.length > 0) this.#lanes.set(lane, steps);
+      if (performance.now() - sliceStart >= sliceMilliseconds) {
+        this.replies.flush();
+        await setImmediate();
+        // The first turn may have started after this pass of the event loop had polled.
+        await setImmediate();
+        sliceStart = performance.now();
+      }
+      this.#takeMessages();
+    }
+    this.replies.flush();
+    this.#working = false;
+  }
+
+  #takeMessages(): void {
+    for (let message; (message = this.#inbox.shift());) {
+      const [requests, payload] = message;
+      for (const request of requests) {
+        if (request.kind === 'graph') this.#graphTexts[request.number] = request.text;
+        else if (request.kind === 'free') for (const id of request.tensors) this.#store.free(id);
+        else if (request.kind === 'cancel') this.#cancel(request.lane);
+        else this.#enqueue(request, payload);
+      }
+    }
+  }
+
+  #enqueue(request: StepRequest, payload: Buffer): void {
+    let steps = this.#lanes.get(request.lane);
+    if (!steps) this.#lanes.set(request.lane, (steps = new Denque()));
+    steps.push({ request, payload, graphText: request.kind === 'run' ? this.#graphTexts[request.graph] : undefined });
+  }
+
+  #cancel(lane: number): void {
+    const steps = this.#lanes.get(lane)?.toArray() ?? [];
+    this.#lanes.delete(lane);
+    this.#halted.delete(lane);
+    for (const { request, payload } of steps) {
+      if (request.kind === 'read') this.#enqueue(request, payload);
+      else this.replies.add({ id: request.id });
+    }
+  }
+
+  #run({ request, payload, graphText }: Step): Promise<void> | void {
+    const { id, lane } = request;
+    try {
+      if (request.kind === 'read') return this.#read(id, request.input);
+      if (this.#halted.has(lane)) return this.replies.add({ id });
+      if (request.kind === 'put') return this.#keep(id, [request.output], [tensorFromWire(request.tensor, payload)]);
+
+      const inputs = request.inputs.map((input) => this.#store.get(input)!);
+      const outputs = this.#programs.run(graphText!, inputs);
+      if (!(outputs instanceof Promise)) return this.#keep(id, request.outputs, outputs);
+      return outputs.then(
+        (tensors) => this.#keep(id, request.outputs, tensors),
+        (error: unknown) => this.#fail(request, error),
+      );
+    } catch (error) {
+      this.#fail(request, error);
+    }
+  }
+
+  #read(id: number, input: number): void {
+    const value = this.#store.get(input);
+    if (value) this.replies.addWithTensor(value, (tensor) => ({ id, tensor }));
+    else this.replies.add({ id });
+  }
+
+  #keep(id: number, ids: readonly number[], tensors: readonly HostTensor[]): void {
+    const outputs = tensors.map((tensor, position) => {
+      this.#store.set(ids[position]!, tensor);
+      return { shape: tensor.shape, byteLength: byteLengthOf(tensor) };
+    });
+    this.replies.add({ id, outputs });
+  }
+
+  #fail({ id, lane, kind }: StepRequest, error: unknown): void {
+    if (kind !== 'read') this.#halted.add(lane);
+    this.replies.add({ id, error: publicError(error, console.error).toBody() });
+  }
+}
