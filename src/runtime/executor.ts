@@ -1,0 +1,128 @@
+import Denque from 'denque';
+import type { EagerError } from '../protocol/errors.js';
+import type { Device } from './devices/device.js';
+import { aborted, type Step, type Task } from './task.js';
+
+export const defaultInFlightLimit = 4096;
+
+let nextLane = 1;
+
+/** Sends commands' steps to their devices without waiting for results, and settles the commands in order. */
+export class Executor {
+  static readonly noun = 'an executor';
+  /** The failure that stopped an asynchronous executor, until it is cleared. */
+  halt: EagerError | undefined;
+  /** Called when commands have left the queue. */
+  onRoom: (() => void) | undefined;
+
+  readonly #lane = nextLane++;
+  readonly #devices = new Set<Device>();
+  #tasks = new Denque<Task>();
+  /** Steps that are not yet sent, because the first of them needs a tensor that another executor is making. */
+  readonly #held = new Denque<Step>();
+  #awaitedStep: Step | undefined;
+  #advancing = false;
+
+  constructor(
+    readonly async: boolean,
+    readonly inFlightLimit: number,
+    private readonly toPublicError: (error: unknown) => EagerError,
+  ) {}
+
+  get full(): boolean {
+    return this.#tasks.length >= this.inFlightLimit;
+  }
+
+  enqueue(task: Task): void {
+    task.onProgress = this.#advance;
+    this.#tasks.push(task);
+    for (const step of task.steps) this.#held.push(step);
+    this.#advance();
+  }
+
+  cancel(error: EagerError): void {
+    // On an asynchronous executor, a command that neither computes nor waits was done when it was accepted.
+    this.#drop(
+      (task) => !this.async || task.computes || task.waits,
+      () => error,
+    );
+    this.#advance();
+  }
+
+  /** Queued commands still finish after an executor's name is released. */
+  release(): void {
+    this.onRoom = undefined;
+  }
+
+  readonly #advance = (): void => {
+    if (this.#advancing) return;
+    this.#advancing = true;
+    const before = this.#tasks.length;
+    do this.#dispatch();
+    while (this.#settleFirst());
+    this.#advancing = false;
+    if (this.#tasks.length < before) this.onRoom?.();
+  };
+
+  #dispatch(): void {
+    for (let step; (step = this.#held.peekFront()); this.#held.shift()) {
+      if (step.task.settled) continue;
+      if (step.task.error) return;
+      const failure = step.inputFailure;
+      if (failure) return step.task.fail(failure, step);
+      const awaited = step.inputs.find((input) => input.lane !== this.#lane && input.state === 'pending');
+      if (awaited) {
+        if (this.#awaitedStep !== step) awaited.whenSettled(this.#resume);
+        this.#awaitedStep = step;
+        return;
+      }
+      step.dispatched = true;
+      this.#devices.add(step.device);
+      step.device.submit(this.#lane, step);
+      for (const output of step.outputs) output.dispatched(this.#lane);
+    }
+  }
+
+  /** Deferred, so that this executor never runs in the middle of another's bookkeeping. */
+  readonly #resume = (): void => {
+    this.#awaitedStep = undefined;
+    queueMicrotask(this.#advance);
+  };
+
+  /** Returns whether the first command was finished. */
+  #settleFirst(): boolean {
+    const task = this.#tasks.peekFront();
+    if (!task || (task.unfinishedSteps > 0 && !task.error)) return false;
+    try {
+      if (!task.error) task.result = task.report();
+    } catch (error) {
+      task.fail(this.toPublicError(error));
+    }
+
+    const { error } = task;
+    if (error && (task.halts || !this.async)) {
+      if (this.async) this.halt = error;
+      const consequence = aborted(error);
+      this.#drop(
+        (other) => other === task || !this.async || other.computes,
+        (other) => (other === task ? error : consequence),
+      );
+      return true;
+    }
+    this.#tasks.shift();
+    if (error) task.revert(error);
+    else task.commit();
+    task.settle();
+    return true;
+  }
+
+  #drop(isDropped: (task: Task) => boolean, errorFor: (task: Task) => EagerError): void {
+    const tasks = this.#tasks.toArray();
+    const dropped = tasks.filter(isDropped);
+    this.#tasks = new Denque(tasks.filter((task) => !isDropped(task)));
+    for (const device of this.#devices) device.cancel(this.#lane);
+    for (const task of dropped.toReversed()) task.revert(errorFor(task));
+    for (const task of dropped) task.settle();
+    this.onRoom?.();
+  }
+}

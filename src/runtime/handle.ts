@@ -1,0 +1,80 @@
+import type { Dtype } from '../protocol/dtypes.js';
+import type { EagerError } from '../protocol/errors.js';
+import type { Shape } from '../protocol/tensor.js';
+import type { Device, Incarnation } from './devices/device.js';
+import type { TensorFacts } from './engine/wire.js';
+
+let nextId = 1;
+
+/** An immutable tensor on a device, which may not have been computed yet. It is freed with its last reference. */
+export class Handle {
+  static readonly noun = 'a tensor';
+  readonly id = nextId++;
+  shape: Shape | undefined;
+  byteLength: number | undefined;
+  /** The lane that was sent the step that makes it. Later steps in that lane need not wait for it. */
+  lane: number | undefined;
+  /** Whether the command that was to make it never ran, and so may be sent again just as it was. */
+  abandoned = false;
+
+  #home: Incarnation | undefined;
+  #error: EagerError | undefined;
+  #references = 0;
+  #waiters: (() => void)[] | undefined;
+
+  constructor(
+    readonly dtype: Dtype,
+    readonly device: Device,
+  ) {}
+
+  get failure(): EagerError | undefined {
+    return this.#error ?? this.#home?.failure;
+  }
+
+  get state(): 'pending' | 'ready' | 'failed' {
+    if (this.failure) return 'failed';
+    return this.byteLength === undefined ? 'pending' : 'ready';
+  }
+
+  retain(): this {
+    this.#references++;
+    return this;
+  }
+
+  release(): void {
+    if (--this.#references > 0 || !this.#home || this.#home.failure) return;
+    this.#home.tensors--;
+    this.#home.bytes -= this.byteLength ?? 0;
+    this.device.free(this.id, this.byteLength ?? 0);
+  }
+
+  dispatched(lane: number): void {
+    this.lane = lane;
+    this.#home = this.device.incarnation;
+    this.#home.tensors++;
+  }
+
+  resolve({ shape, byteLength }: TensorFacts): void {
+    this.shape = shape;
+    this.byteLength = byteLength;
+    this.#home!.bytes += byteLength;
+    this.#wake();
+  }
+
+  fail(error: EagerError): void {
+    this.#error ??= error;
+    this.abandoned = this.#error.code === 'ABORTED' || this.#error.code === 'CANCELLED';
+    this.#wake();
+  }
+
+  /** Calls back once a pending tensor is ready or has failed. */
+  whenSettled(waiter: () => void): void {
+    (this.#waiters ??= []).push(waiter);
+  }
+
+  #wake(): void {
+    const waiters = this.#waiters;
+    this.#waiters = undefined;
+    if (waiters) for (const waiter of waiters) waiter();
+  }
+}

@@ -1,0 +1,94 @@
+/** A session's one namespace, and a list's view of it. */
+import { EagerError, exhausted, invalid, quote } from '../protocol/errors.js';
+import type { Task } from './task.js';
+
+/** Whatever can have a name. A name owns one reference to it. */
+export interface Resource {
+  /** True of a tensor whose command never ran: its name may be bound again without `replace`. */
+  readonly abandoned?: boolean;
+  release(): void;
+}
+
+export interface Kind<Instance extends Resource> {
+  readonly noun: string;
+  new (...parameters: never[]): Instance;
+}
+
+export type Namespace = Map<string, Resource>;
+
+export const isListName = (name: string): boolean => name.startsWith('$');
+
+export class Names {
+  readonly #local: Namespace = new Map();
+
+  constructor(
+    private readonly shared: Namespace,
+    private readonly limit: number,
+  ) {}
+
+  find(name: string): Resource | undefined {
+    return this.#namespaceOf(name).get(name);
+  }
+
+  get<Instance extends Resource>(name: string, kind: Kind<Instance>): Instance {
+    const resource = this.find(name);
+    if (resource instanceof kind) return resource;
+    if (resource)
+      throw invalid(`${quote(name)} is ${(resource.constructor as Kind<Resource>).noun}, not ${kind.noun}.`);
+    const hint = isListName(name) ? ' A name that begins with $ ends with its list of commands.' : '';
+    throw new EagerError('NOT_FOUND', `Nothing is named ${quote(name)}, where ${kind.noun} is needed.${hint}`, {
+      reason: 'NAME_UNKNOWN',
+      subject: name,
+    });
+  }
+
+  /** Takes over one reference to `resource`, and gives it back if the name cannot be bound. */
+  bind(task: Task, name: string, resource: Resource, replace: boolean | null | undefined): void {
+    const previous = this.find(name);
+    if (previous ? replace || previous.abandoned : this.#namespaceOf(name).size < this.limit) {
+      return this.#set(task, name, resource);
+    }
+    resource.release();
+    if (!previous) throw exhausted(`A session may hold ${this.limit} names (--max-names). Release some.`);
+    throw new EagerError('ALREADY_EXISTS', `The name ${quote(name)} is in use. Release it, or set "replace": true.`, {
+      reason: 'NAME_IN_USE',
+      subject: name,
+    });
+  }
+
+  unbind(task: Task, name: string): void {
+    if (this.find(name)) this.#set(task, name, undefined);
+  }
+
+  /** Frees the names that belong to the list. */
+  end(): void {
+    for (const resource of this.#local.values()) resource.release();
+    this.#local.clear();
+  }
+
+  /** What the name stood for stays alive until the command commits, so that a failure can give it back. */
+  #set(task: Task, name: string, resource: Resource | undefined): void {
+    const namespace = this.#namespaceOf(name);
+    const previous = namespace.get(name);
+    assign(namespace, name, resource);
+    if (namespace === this.#local) return previous?.release();
+    task.record({
+      commit: () => previous?.release(),
+      undo() {
+        // A command on another executor may have taken the name over since.
+        if (namespace.get(name) !== resource) return previous?.release();
+        assign(namespace, name, previous);
+        resource?.release();
+      },
+    });
+  }
+
+  #namespaceOf(name: string): Namespace {
+    return isListName(name) ? this.#local : this.shared;
+  }
+}
+
+function assign(namespace: Namespace, name: string, resource: Resource | undefined): void {
+  if (resource) namespace.set(name, resource);
+  else namespace.delete(name);
+}

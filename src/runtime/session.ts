@@ -1,0 +1,137 @@
+import type { Logger } from 'pino';
+import { EagerError, exhausted, publicError } from '../protocol/errors.js';
+import type { Limits } from '../protocol/limits.js';
+import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
+import { CommandList, type ListObserver } from './command-list.js';
+import type { ListOptions } from './commands/context.js';
+import type { Device } from './devices/device.js';
+import { Draws } from './draws.js';
+import { defaultInFlightLimit, Executor } from './executor.js';
+import type { Namespace } from './names.js';
+import { ownExecutor, Turns } from './turns.js';
+
+export interface SessionSetup {
+  id: string;
+  options: SessionOptions & { idleSeconds: number };
+  devices: readonly [Device, ...Device[]];
+  limits: Limits;
+  log: Logger;
+  onIdle?: () => void;
+}
+
+/** What a caller's commands share: names, an executor, devices and a lifetime. */
+export class Session {
+  readonly id: string;
+  readonly devices: readonly [Device, ...Device[]];
+  readonly limits: Limits;
+  readonly log: Logger;
+  readonly namespace: Namespace = new Map();
+  readonly turns = new Turns();
+  readonly executor: Executor;
+  readonly draws: Draws;
+
+  readonly #options: SessionSetup['options'];
+  readonly #lists = new Set<CommandList>();
+  /** Open sockets, each with what to tell when the session closes. */
+  readonly #holders = new Set<(reason: EagerError) => void>();
+  readonly #idleTimer: NodeJS.Timeout | undefined;
+  #closed: EagerError | undefined;
+  #nameCount = 0;
+
+  constructor({ id, options, devices, limits, log, onIdle }: SessionSetup) {
+    this.id = id;
+    this.devices = devices;
+    this.limits = limits;
+    this.log = log;
+    this.#options = options;
+    this.executor = this.newExecutor(options);
+    this.draws = new Draws(options.seed ?? undefined);
+    // Whatever keeps the session busy starts the timer again when it ends.
+    const expire = (): void => void (this.#lists.size + this.#holders.size === 0 && onIdle?.());
+    this.#idleTimer = onIdle && setTimeout(expire, options.idleSeconds * 1000).unref();
+  }
+
+  get bytes(): number {
+    return this.devices.reduce((total, { incarnation }) => total + incarnation.bytes, 0);
+  }
+
+  readonly toPublicError = (error: unknown): EagerError =>
+    publicError(error, (bug) => this.log.error({ err: bug }, 'command failed unexpectedly'));
+
+  newExecutor({ async, inFlightLimit }: Pick<SessionOptions, 'async' | 'inFlightLimit'>): Executor {
+    return new Executor(async ?? false, inFlightLimit ?? defaultInFlightLimit, this.toPublicError);
+  }
+
+  /** A name for an output that the caller left unnamed. */
+  freshName(): string {
+    let name;
+    do name = `_${++this.#nameCount}`;
+    while (this.namespace.has(name));
+    return name;
+  }
+
+  submit(inputs: readonly unknown[], options: ListOptions & ListObserver): CommandList {
+    if (this.#closed) throw this.#closed;
+    if (inputs.length > this.limits.commands) {
+      throw exhausted(`A list may hold ${this.limits.commands} commands (--max-commands), not ${inputs.length}.`);
+    }
+    const list = new CommandList(this, inputs, options);
+    this.#lists.add(list);
+    void list.accept();
+    return list;
+  }
+
+  finished(list: CommandList): void {
+    this.#lists.delete(list);
+    if (this.#lists.size === 0) this.touch();
+  }
+
+  isCongested(executorName: string): boolean {
+    const executor = executorName === ownExecutor ? this.executor : this.namespace.get(executorName);
+    const limit = executor instanceof Executor ? executor.inFlightLimit : defaultInFlightLimit;
+    return this.turns.unsettled(executorName) > limit;
+  }
+
+  touch(): void {
+    if (!this.#closed) this.#idleTimer?.refresh();
+  }
+
+  /** Keeps the session from expiring until the returned function is called. */
+  hold(onClose: (reason: EagerError) => void): () => void {
+    this.#holders.add(onClose);
+    return () => {
+      this.#holders.delete(onClose);
+      this.touch();
+    };
+  }
+
+  describe(): SessionDescription {
+    const { isolation, seed, idleSeconds } = this.#options;
+    return {
+      id: this.id,
+      async: this.executor.async,
+      inFlightLimit: this.executor.inFlightLimit,
+      isolation: isolation ?? 'shared',
+      seed: seed ?? undefined,
+      idleSeconds,
+      names: [...this.namespace.keys()],
+      tensors: this.devices.reduce((total, { incarnation }) => total + incarnation.tensors, 0),
+      bytes: this.bytes,
+      devices: this.devices.map(({ name, type, incarnation }) => ({ name, type, incarnation: incarnation.id })),
+    };
+  }
+
+  close(reason: EagerError): void {
+    if (this.#closed) return;
+    this.#closed = reason;
+    clearTimeout(this.#idleTimer);
+    if (this.#lists.size > 0) {
+      const cancelled = new EagerError('CANCELLED', reason.message, { reason: reason.reason });
+      for (const list of [...this.#lists]) list.cancel(cancelled);
+    }
+    for (const resource of this.namespace.values()) resource.release();
+    this.namespace.clear();
+    for (const device of this.devices) device.close();
+    for (const onClose of this.#holders) onClose(reason);
+  }
+}

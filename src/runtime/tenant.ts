@@ -1,0 +1,114 @@
+import { randomBytes } from 'node:crypto';
+import { LRUCache } from 'lru-cache';
+import type { Logger } from 'pino';
+import { EagerError, quote } from '../protocol/errors.js';
+import type { Limits } from '../protocol/limits.js';
+import type { DeviceDescription, SessionOptions } from '../protocol/sessions.js';
+import { usableCores } from './devices/cores.js';
+import { EnginePool, type Purpose } from './devices/engine-pool.js';
+import { cpuName, LocalDevice } from './devices/local-device.js';
+import { Session } from './session.js';
+
+export interface TenantOptions {
+  engines: number;
+  opTimeoutSeconds: number;
+  idleSeconds: number;
+  limits: Limits;
+  log: Logger;
+}
+
+const task = 'localhost.0';
+/** Tells this run of the server from every other. */
+const incarnation = randomBytes(6).toString('hex');
+const sessionId = /^(?<task>[\w.-]+)-(?<incarnation>[0-9a-f]{12})-[0-9a-f]{32}$/;
+
+const closings = {
+  SESSION_CLOSED: 'The session was closed.',
+  SESSION_EXPIRED: 'The session expired, after its idleSeconds with no use and no open socket.',
+} as const;
+
+/** Everything that one group of callers shares: sessions and engines. */
+export class Tenant {
+  readonly engines: EnginePool;
+  readonly #sessions = new Map<string, Session>();
+  readonly #ended = new LRUCache<string, keyof typeof closings>({ maxSize: 65_536, sizeCalculation: () => 1 });
+
+  constructor(private readonly options: TenantOptions) {
+    const { engines, opTimeoutSeconds, limits, log } = options;
+    const { engines: maximumEngines, tensorBytes } = limits;
+    this.engines = new EnginePool({
+      engines,
+      maximumEngines,
+      opTimeoutSeconds,
+      tensorBytes,
+      threads: usableCores(),
+      log,
+    });
+  }
+
+  get limits(): Limits {
+    return this.options.limits;
+  }
+
+  describeDevices(): DeviceDescription[] {
+    return [{ name: cpuName, type: 'CPU', incarnation: `${incarnation}-${this.engines.deaths}` }];
+  }
+
+  openSession(options: SessionOptions): Session {
+    if (this.#sessions.size >= this.limits.sessions) {
+      const message = `${this.limits.sessions} sessions are open, which is the limit (--max-sessions). Close one.`;
+      throw new EagerError('RESOURCE_EXHAUSTED', message, { reason: 'LIMIT_EXCEEDED', retryable: true });
+    }
+    const id = `${task}-${incarnation}-${randomBytes(16).toString('hex')}`;
+    const log = this.options.log.child({ session: id });
+    const onIdle = (): void => this.closeSession(session, 'SESSION_EXPIRED');
+    const session = this.#newSession(id, options, options.isolation ?? 'shared', log, onIdle);
+    this.#sessions.set(id, session);
+    return session;
+  }
+
+  /** A session for one request. It has no id, and its caller closes it. */
+  openThrowaway(log: Logger): Session {
+    return this.#newSession('', {}, 'sessionless', log);
+  }
+
+  /** Finding a session counts as using it. */
+  session(id: string): Session {
+    const session = this.#sessions.get(id);
+    if (!session) throw this.#whyMissing(id);
+    session.touch();
+    return session;
+  }
+
+  closeSession(session: Session, reason: keyof typeof closings = 'SESSION_CLOSED'): void {
+    this.#sessions.delete(session.id);
+    this.#ended.set(session.id, reason);
+    session.log.info({ reason }, 'session closed');
+    session.close(this.#whyMissing(session.id));
+  }
+
+  close(): void {
+    const reason = new EagerError('UNAVAILABLE', 'The server is shutting down.');
+    for (const session of this.#sessions.values()) session.close(reason);
+    this.#sessions.clear();
+    this.engines.close();
+  }
+
+  #newSession(id: string, given: SessionOptions, purpose: Purpose, log: Logger, onIdle?: () => void): Session {
+    const options = { ...given, idleSeconds: given.idleSeconds ?? this.options.idleSeconds };
+    const devices = [new LocalDevice(this.engines, purpose)] as const;
+    return new Session({ id, options, devices, limits: this.limits, log, onIdle });
+  }
+
+  #whyMissing(id: string): EagerError {
+    const reason = this.#ended.get(id);
+    if (reason) return new EagerError('NOT_FOUND', closings[reason], { reason });
+    const origin = sessionId.exec(id)?.groups;
+    if (origin?.task === task && origin.incarnation !== incarnation) {
+      return new EagerError('NOT_FOUND', 'The session was lost when the server restarted.', {
+        reason: 'SERVER_RESTARTED',
+      });
+    }
+    return new EagerError('NOT_FOUND', `There is no session ${quote(id)}.`, { reason: 'SESSION_UNKNOWN' });
+  }
+}
