@@ -1,0 +1,52 @@
+import { Readable } from 'node:stream';
+import type { FastifyInstance } from 'fastify';
+import { invalid } from '../protocol/errors.js';
+import { stringifyJson } from '../protocol/json-output.js';
+import type { Tenant } from '../runtime/tenant.js';
+import { sessionOf } from './execute.js';
+import { healthRoutes } from './health.js';
+import type { Call, Route } from './route.js';
+import { sessionlessRoutes } from './sessionless.js';
+import { sessionRoutes } from './sessions.js';
+import { Stream } from './stream.js';
+import { tensorRoutes } from './tensors.js';
+
+export const routes: readonly Route[] = [...sessionlessRoutes, ...sessionRoutes, ...tensorRoutes, ...healthRoutes];
+export const streamPath = '/v1/sessions/:id/stream';
+
+const keepAliveMilliseconds = 60_000;
+
+export function mountRoutes(app: FastifyInstance, tenant: Tenant): void {
+  const { jsonBytes, uploadBytes } = tenant.limits;
+  for (const route of routes) {
+    app.route({
+      method: route.method,
+      url: route.path,
+      bodyLimit: route.binaryTypes ? uploadBytes : jsonBytes,
+      logLevel: route.open && 'warn',
+      async handler(request: Call['request'], reply) {
+        const answer = await route.handle({ tenant, request, reply });
+        return answer instanceof Readable ? answer : reply.type('application/json').send(stringifyJson(answer));
+      },
+    });
+  }
+
+  app.route({
+    method: 'GET',
+    url: streamPath,
+    // An unknown session is refused before the upgrade, while there is still a status to say it with.
+    preHandler(request: Call['request'], _, done) {
+      sessionOf({ tenant, request });
+      done();
+    },
+    handler() {
+      throw invalid('This route is a WebSocket. Ask for an upgrade.');
+    },
+    wsHandler(socket, request) {
+      // A peer that vanished would otherwise keep its session for ever.
+      request.raw.socket.setKeepAlive(true, keepAliveMilliseconds);
+      new Stream(socket, sessionOf({ tenant, request }));
+      request.log.info('stream opened');
+    },
+  });
+}

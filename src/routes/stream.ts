@@ -1,0 +1,142 @@
+/** One WebSocket on a session: messages in, replies out as they are ready. */
+import type { WebSocket } from 'ws';
+import { commandId, type StreamReply } from '../protocol/commands.js';
+import { exhausted, quote, type EagerError } from '../protocol/errors.js';
+import { encodeMessage, splitFrame, totalLength } from '../protocol/frames.js';
+import { parseJson } from '../protocol/json-input.js';
+import { isRecord } from '../protocol/validate.js';
+import type { CommandList } from '../runtime/command-list.js';
+import type { Session } from '../runtime/session.js';
+import type { Task } from '../runtime/task.js';
+import { namesWritten } from '../runtime/turns.js';
+import { tooMuchJson } from './bodies.js';
+
+/** The socket is not read while this much of what came in is unfinished, or of what goes out is unsent. */
+const backlogBytes = 256 * 2 ** 20;
+/** Above this, a frame's parts go out as fragments, which saves copying them together. */
+const fragmentBytes = 64 * 1024;
+const repliesPerMessage = 1024;
+const goingAway = 1001;
+
+export class Stream {
+  #replies: StreamReply[] = [];
+  #lastList: CommandList | undefined;
+  #unfinishedBytes = 0;
+  #flushScheduled = false;
+
+  constructor(
+    private readonly socket: WebSocket,
+    private readonly session: Session,
+  ) {
+    const letGo = session.hold((reason) => {
+      // The commands that closing cancelled are answered first.
+      setImmediate(() => {
+        socket.resume();
+        socket.close(goingAway, reason.reason ?? reason.code);
+      });
+    });
+    socket.on('close', letGo);
+    socket.on('message', (frame: Buffer, isBinary) => this.#receive(frame, isBinary));
+  }
+
+  #receive(frame: Buffer, isBinary: boolean): void {
+    let commands: unknown[] | undefined;
+    try {
+      const { jsonBytes, uploadBytes } = this.session.limits;
+      const { json, payload } = isBinary ? splitFrame(frame) : { json: frame, payload: undefined };
+      if (json.length > jsonBytes) throw tooMuchJson(jsonBytes);
+      const message = parseJson(json);
+      commands = Array.isArray(message) ? message : [message];
+      if (payload && payload.length > uploadBytes) {
+        throw exhausted(`A frame's payload may have ${uploadBytes} bytes (--max-upload-bytes), not ${payload.length}.`);
+      }
+      this.#submit(commands, payload, frame.length);
+    } catch (thrown) {
+      const error = this.session.toPublicError(thrown);
+      // A caller that waits on ids must hear of each of them.
+      const ids = (commands ?? []).map(idOf).filter((id) => id !== undefined);
+      const body = error.toBody();
+      for (const id of ids.length > 0 ? ids : [undefined]) this.#send({ id, error: body });
+    }
+    this.#regulate();
+  }
+
+  #submit(commands: unknown[], payload: Uint8Array | undefined, byteLength: number): void {
+    let unsettled = commands.length;
+    const onSettled = (task: Task): void => {
+      if (--unsettled === 0) this.#unfinishedBytes -= byteLength;
+      this.#answer(task);
+      if (this.socket.isPaused) this.#flushSoon();
+    };
+    this.#lastList = this.session.submit(commands, { payload, binary: true, onSettled });
+    if (commands.length > 0) this.#unfinishedBytes += byteLength;
+  }
+
+  #answer(task: Task): void {
+    const { input, index, result, error } = task;
+    const id = idOf(input);
+    task.result = undefined;
+    if (id !== undefined) this.#send(error ? { id, error: error.toBody(index) } : { id, result });
+    else if (error) this.#send(pushedFailure(input, index, error));
+    // Values are bounded for each list, but not for the many lists that one message could answer.
+    if (task.replyBytes >= fragmentBytes) this.#flush();
+  }
+
+  #send(reply: StreamReply): void {
+    if (this.#replies.push(reply) >= repliesPerMessage) this.#flush();
+    else this.#flushSoon();
+  }
+
+  #flushSoon(): void {
+    if (this.#flushScheduled) return;
+    this.#flushScheduled = true;
+    queueMicrotask(() => {
+      this.#flushScheduled = false;
+      this.#flush();
+      this.#regulate();
+    });
+  }
+
+  #flush(): void {
+    const { socket } = this;
+    const replies = this.#replies;
+    this.#replies = [];
+    if (replies.length === 0 || socket.readyState !== socket.OPEN) return;
+    let message;
+    try {
+      message = encodeMessage(replies);
+    } catch (thrown) {
+      const error = this.session.toPublicError(thrown).toBody();
+      message = encodeMessage(replies.map(({ id }) => ({ id, error })));
+    }
+    if (typeof message === 'string') return socket.send(message, this.#regulate);
+    const parts = totalLength(message) < fragmentBytes ? [Buffer.concat(message)] : message;
+    for (const [position, part] of parts.entries())
+      socket.send(part, { fin: position === parts.length - 1 }, this.#regulate);
+  }
+
+  /** Back-pressure: a caller that is ahead of its executor, or behind on its replies, is no longer read. */
+  readonly #regulate = (): void => {
+    const { socket } = this;
+    const behind = this.#lastList?.congested || Math.max(this.#unfinishedBytes, socket.bufferedAmount) > backlogBytes;
+    if (behind && socket.readyState === socket.OPEN) socket.pause();
+    else if (socket.isPaused) socket.resume();
+  };
+}
+
+function idOf(command: unknown): StreamReply['id'] {
+  return isRecord(command) && command.id != null ? commandId.safeParse(command.id).data : undefined;
+}
+
+/** With no id to go by, a failure says which command it was. */
+function pushedFailure(command: unknown, index: number, error: EagerError): StreamReply {
+  if (!isRecord(command) || typeof command.type !== 'string') return { error: error.toBody(index) };
+  const type = command.type.slice(0, 64);
+  const names = namesWritten(command);
+  const context = `The ${quote(type)} command${names.length > 0 ? ` for ${names.slice(0, 8).map(quote).join(', ')}` : ''}`;
+  return {
+    error: error.within(`${context} failed`).toBody(index),
+    type,
+    [type === 'release' ? 'names' : 'outputs']: names,
+  };
+}

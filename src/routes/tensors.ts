@@ -1,0 +1,124 @@
+/** A session's tensors as resources, in JSON, as `.npy` or as raw bytes. */
+import { Readable } from 'node:stream';
+import Negotiator from 'negotiator';
+import { z } from 'zod';
+import { results } from '../protocol/commands.js';
+import { invalid } from '../protocol/errors.js';
+import { totalLength } from '../protocol/frames.js';
+import { decodeNpy, encodeNpy } from '../protocol/npy.js';
+import { dtype, handle, operand, shape, tensorOutput, type TensorOutput } from '../protocol/schemas.js';
+import { bytesOf, viewAs, type HostTensor } from '../protocol/tensor.js';
+import { validate } from '../protocol/validate.js';
+import { jsonBody } from './bodies.js';
+import { execute, only, sessionOf } from './execute.js';
+import type { Call, Route } from './route.js';
+
+const [json, npy, raw] = ['application/json', 'application/x-npy', 'application/octet-stream'];
+
+/** Takes a shape as people write it: `2,2`, `[2, 2]` or `(2,)`, and nothing for a scalar. */
+const shapeText = z
+  .string()
+  .regex(/^[[(]?\s*(\d+\s*(,\s*\d+\s*)*,?\s*)?[\])]?$/, 'write it as sizes with commas between, as in 2,2')
+  .transform((text) => (text.match(/\d+/g) ?? []).map(Number))
+  .pipe(shape);
+
+const executor = z.string().optional().describe("The executor to run on, by default the session's own.");
+const putQuery = z.strictObject({
+  dtype: dtype.optional().describe('The dtype of raw bytes or of a bare JSON value.'),
+  shape: shapeText.optional().describe('The shape of raw bytes, as in 2,2. Left out, they are a vector.'),
+  replace: z.stringbool().optional().describe('Binds the name even when it is in use.'),
+  device: z.string().optional(),
+  executor,
+});
+const getQuery = z.strictObject({
+  encoding: z.enum(['data', 'base64']).optional().describe('How a JSON reply holds the values.'),
+  executor,
+});
+
+const path = '/v1/sessions/:id/tensors/:name';
+
+export const tensorRoutes: Route[] = [
+  {
+    method: 'PUT',
+    path,
+    operationId: 'putTensor',
+    summary: 'Upload a tensor',
+    query: putQuery,
+    body: operand,
+    binaryTypes: [npy, raw],
+    replies: { 200: handle, 202: handle },
+    handle(call) {
+      const session = sessionOf(call);
+      const { shape: sizes, ...fields } = validate(putQuery, call.request.query, 'The query');
+      const { value, payload } = readUpload(call, fields.dtype, sizes);
+      return only(
+        execute(call, session, [{ type: 'put', name: call.request.params.name, value, ...fields }], { payload }),
+      );
+    },
+  },
+  {
+    method: 'GET',
+    path,
+    operationId: 'getTensor',
+    summary: 'Download a tensor, in the form that Accept asks for',
+    query: getQuery,
+    binaryTypes: [npy, raw],
+    replies: { 200: tensorOutput },
+    async handle(call) {
+      const { request, reply, tenant } = call;
+      const session = sessionOf(call);
+      const query = validate(getQuery, request.query, 'The query');
+      const mediaType = new Negotiator(request).mediaType([json, npy, raw]) ?? json;
+      const encoding = mediaType === json ? query.encoding : 'bytes';
+      const command = { type: 'read', name: request.params.name, ...query, encoding };
+      const result = (await only(execute(call, session, [command], { binary: true }))) as TensorOutput;
+      reply.header('vary', 'Accept, Origin');
+      if (mediaType === json) return result;
+
+      const tensor = fromResult(result);
+      const parts = mediaType === npy ? encodeNpy(tensor, tenant.limits.tensorBytes) : [rawBytes(tensor)];
+      reply.type(mediaType).headers({
+        'content-length': totalLength(parts),
+        'eagerd-dtype': tensor.dtype,
+        'eagerd-shape': tensor.shape.join(),
+      });
+      return Readable.from(parts, { objectMode: false });
+    },
+  },
+  {
+    method: 'DELETE',
+    path,
+    operationId: 'releaseTensor',
+    summary: 'Release a name',
+    replies: { 200: results.release },
+    handle: (call) =>
+      only(execute(call, sessionOf(call), [{ type: 'release', names: [call.request.params.name] }], {})),
+  },
+];
+
+function readUpload(
+  call: Call,
+  dtype: HostTensor['dtype'] | undefined,
+  shape: number[] | undefined,
+): { value: unknown; payload?: Uint8Array } {
+  const { mediaType, body = Buffer.alloc(0) } = call.request;
+  if (mediaType === raw) {
+    if (!dtype) throw invalid(`Raw bytes need ?dtype= and ?shape=. A .npy file needs the Content-Type ${npy}.`);
+    return { value: { dtype, shape, bytes: [0, body.length] }, payload: body };
+  }
+  if (shape) throw invalid(`?shape= is for raw bytes, which need the Content-Type ${raw}.`);
+  if (mediaType !== npy) return { value: jsonBody(call) };
+
+  const { data, ...layout } = decodeNpy(body);
+  if (Array.isArray(data)) return { value: { ...layout, data } };
+  return { value: { ...layout, bytes: [0, data.byteLength] }, payload: bytesOf(data) };
+}
+
+function fromResult({ dtype, shape, data, bytes }: TensorOutput): HostTensor {
+  return { dtype, shape, data: dtype === 'string' ? (data as string[]) : viewAs(dtype, bytes!) };
+}
+
+function rawBytes({ data }: HostTensor): Uint8Array {
+  if (Array.isArray(data)) throw invalid(`Strings have no raw form. Accept ${json} or ${npy}.`);
+  return bytesOf(data);
+}

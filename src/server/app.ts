@@ -1,0 +1,88 @@
+import { randomUUID } from 'node:crypto';
+import { IncomingMessage } from 'node:http';
+import cors from '@fastify/cors';
+import websocket from '@fastify/websocket';
+import Fastify, { type FastifyBaseLogger, type FastifyInstance } from 'fastify';
+import { invalid, quote } from '../protocol/errors.js';
+import { streamProtocol } from '../protocol/frames.js';
+import { maximumNameLength } from '../protocol/limits.js';
+import { mountRoutes, routes } from '../routes/index.js';
+import type { Tenant } from '../runtime/tenant.js';
+import { Access } from './access.js';
+import type { Config } from './config.js';
+import { mountDocs } from './docs.js';
+import { sendError, unknownRoute } from './error-replies.js';
+
+/**
+ * Java's HttpClient offers `Upgrade: h2c` on every plain request. Node would hand such a request to the WebSocket
+ * server, without its body, so every upgrade but a WebSocket's is declined.
+ */
+class Request extends IncomingMessage {
+  declare private offersUpgrade: boolean;
+
+  get upgrade(): boolean {
+    return this.offersUpgrade && this.headers.upgrade?.toLowerCase() === 'websocket';
+  }
+
+  set upgrade(offered: boolean) {
+    this.offersUpgrade = offered;
+  }
+}
+
+const openPaths = new Set(routes.filter(({ open }) => open).map(({ path }) => path));
+
+export async function buildApp(config: Config, tenant: Tenant, log: FastifyBaseLogger): Promise<FastifyInstance> {
+  const app = Fastify({
+    loggerInstance: log,
+    http: { IncomingMessage: Request },
+    genReqId: ({ headers }) => /^[\w.:-]{1,128}$/.exec(String(headers['x-request-id'] ?? ''))?.[0] ?? randomUUID(),
+    childLoggerFactory: (logger, bindings, options, { url }) =>
+      logger.child({ ...bindings, session: /^\/v1\/sessions\/([\w.-]{1,128})/.exec(url ?? '')?.[1] }, options),
+    // A character of a name may be nine in a URL.
+    routerOptions: { maxParamLength: 9 * maximumNameLength, ignoreTrailingSlash: true },
+    requestTimeout: 600_000,
+    forceCloseConnections: true,
+    frameworkErrors: sendError,
+  });
+  app.setErrorHandler(sendError);
+  app.setNotFoundHandler(unknownRoute);
+  app.removeAllContentTypeParsers();
+  app.addContentTypeParser('*', { parseAs: 'buffer' }, (_, body, done) => done(null, body));
+
+  // The WebSocket plugin goes first, because its hooks are what end the socket of an upgrade that is refused.
+  const { jsonBytes, uploadBytes } = config.limits;
+  await app.register(websocket, {
+    options: {
+      maxPayload: Math.min(jsonBytes + uploadBytes, 2 ** 31 - 1),
+      handleProtocols: (offered) => offered.has(streamProtocol) && streamProtocol,
+    },
+    // `ws` closes the socket itself, with a code that says why.
+    errorHandler: (error, _, request) => request.log.info({ cause: error.message }, 'stream failed'),
+  });
+  await guard(app, new Access(config));
+  mountRoutes(app, tenant);
+  await mountDocs(app);
+  return app;
+}
+
+async function guard(app: FastifyInstance, access: Access): Promise<void> {
+  app.addHook('onRequest', ({ id, headers, routeOptions }, reply, done) => {
+    reply.header('x-request-id', id);
+    access.checkOrigin(headers);
+    if (!openPaths.has(routeOptions.url ?? '')) access.checkHost(headers);
+    done();
+  });
+  // A preflight carries no token, so it is answered between the two checks.
+  await app.register(cors, {
+    origin: (origin, done) => done(null, access.allowsOrigin(origin)),
+    methods: ['GET', 'POST', 'PUT', 'DELETE'],
+    exposedHeaders: ['eagerd-dtype', 'eagerd-shape', 'x-request-id'],
+  });
+  app.addHook('onRequest', ({ headers, routeOptions }, _, done) => {
+    if (!openPaths.has(routeOptions.url ?? '')) access.checkToken(headers);
+    const encoding = headers['content-encoding'] ?? 'identity';
+    if (encoding !== 'identity')
+      throw invalid(`Send the body as it is, not with the Content-Encoding ${quote(encoding)}.`);
+    done();
+  });
+}

@@ -1,0 +1,102 @@
+/** The server's settings. Each is a flag, and also an `EAGERD_*` variable. */
+import { InvalidArgumentError, Option } from 'commander';
+import { defaultLimits, maximumTimerMilliseconds, type Limits } from '../protocol/limits.js';
+
+export interface Config {
+  host: string;
+  port: number;
+  token?: string;
+  allowOrigin: string[];
+  allowHost: string[];
+  engines: number;
+  opTimeout: number;
+  idleSeconds: number;
+  logLevel: string;
+  limits: Limits;
+}
+
+/** A message's length is a uint32 on an engine's pipe, and a WebSocket frame's an int32 in `ws`. */
+const limitFlags: Record<keyof Limits, [description: string, most: number]> = {
+  jsonBytes: ['the longest JSON body or message', 2 ** 28],
+  uploadBytes: ["the largest tensor upload or binary frame's payload", 2 ** 31],
+  tensorBytes: ['the largest tensor', 2 ** 32 - 1],
+  sessionBytes: ['the bytes that a session may hold before it can make no more tensors', Number.MAX_SAFE_INTEGER],
+  commands: ['the most commands in one list', 2 ** 24],
+  names: ['the most names in one session', 2 ** 23],
+  sessions: ['the most open sessions', 2 ** 23],
+  engines: ['the most engine processes, whatever they are for', 4096],
+};
+
+function wholeNumber(least: number, most: number): (text: string) => number {
+  return (text) => {
+    if (/^\d+$/.test(text.trim()) && Number(text) >= least && Number(text) <= most) return Number(text);
+    throw new InvalidArgumentError(`It must be a whole number from ${least} to ${most}.`);
+  };
+}
+
+function seconds(text: string): number {
+  const most = maximumTimerMilliseconds / 1000;
+  if (Number(text) > 0 && Number(text) <= most) return Number(text);
+  throw new InvalidArgumentError(`It must be a number of seconds, above 0 and up to ${most}.`);
+}
+
+/** An empty token or host is most often a variable that was meant to be set, and either would open the door. */
+function word(text: string): string {
+  if (/^[!-~]+$/.test(text.trim())) return text.trim();
+  throw new InvalidArgumentError('It must be one or more printable ASCII characters, with no spaces.');
+}
+
+function origin(text: string): string {
+  if (text === '*') return text;
+  const { protocol, host } = URL.canParse(text) ? new URL(text) : { protocol: '', host: '' };
+  if (host) return `${protocol}//${host}`;
+  throw new InvalidArgumentError('An origin is a scheme and a host, as in https://app.example.com, or *.');
+}
+
+function hostName(text: string): string {
+  if (text === '*') return text;
+  if (!text.includes('/') && URL.canParse(`http://${text}`)) return new URL(`http://${text}`).hostname;
+  throw new InvalidArgumentError('A host is a name such as eagerd.example.com, or *.');
+}
+
+function listOf(parse: (text: string) => string): (text: string, earlier: string[]) => string[] {
+  return (text, earlier) => [...earlier, ...(text.match(/[^\s,]+/g) ?? []).map(parse)];
+}
+
+function option(flags: string, description: string): Option {
+  const made = new Option(flags, description);
+  return made.env(`EAGERD_${made.name().toUpperCase().replaceAll('-', '_')}`);
+}
+
+const limitOptions = Object.entries(limitFlags).map(([key, [description, most]]) => ({
+  key: key as keyof Limits,
+  option: option(`--max-${key.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)} <count>`, description)
+    .argParser(wholeNumber(1, most))
+    .default(defaultLimits[key as keyof Limits]),
+}));
+
+export const serveOptions: readonly Option[] = [
+  option('--port <port>', 'the port to listen on; 0 takes a free one').argParser(wholeNumber(0, 65_535)).default(8080),
+  option('--host <address>', 'the address to listen on').argParser(word).default('127.0.0.1'),
+  option('--token <secret>', 'the bearer token that every route but the health checks asks for').argParser(word),
+  option('--allow-origin <origins>', 'web origins that may call the server')
+    .argParser(listOf(origin))
+    .default([], 'none'),
+  option('--allow-host <names>', 'host names that the server may be called by')
+    .argParser(listOf(hostName))
+    .default([], 'localhost and addresses'),
+  option('--engines <count>', 'how many engines sessions get before they share')
+    .argParser(wholeNumber(1, 4096))
+    .default(8),
+  option('--op-timeout <seconds>', 'how long one op may run').argParser(seconds).default(60),
+  option('--idle-seconds <seconds>', 'how long an unused session lives by default').argParser(seconds).default(600),
+  option('--log-level <level>', 'the least important messages to log')
+    .choices(['trace', 'debug', 'info', 'warn', 'error', 'fatal', 'silent'])
+    .default('info'),
+  ...limitOptions.map(({ option }) => option),
+];
+
+export function configFrom(values: Record<string, unknown>): Config {
+  const limits = Object.fromEntries(limitOptions.map(({ key, option }) => [key, values[option.attributeName()]]));
+  return { ...values, limits } as Config;
+}

@@ -1,0 +1,28 @@
+import type { AddressInfo } from 'node:net';
+import { pino } from 'pino';
+import { Tenant } from '../runtime/tenant.js';
+import type { Config } from './config.js';
+
+/** Serves until SIGINT or SIGTERM. */
+export async function serve(config: Config): Promise<void> {
+  const { host, port, engines, opTimeout, idleSeconds, limits, logLevel } = config;
+  const log = pino({ level: logLevel });
+  const tenant = new Tenant({ engines, opTimeoutSeconds: opTimeout, idleSeconds, limits, log });
+  try {
+    // The first engine starts while the web framework loads.
+    const building = import('./app.js').then(({ buildApp }) => buildApp(config, tenant, log));
+    const [app] = await Promise.all([building, tenant.engines.start()]);
+    await app.listen({ host, port });
+    log.info({ port: (app.server.address() as AddressInfo).port }, 'ready');
+
+    const signal = await new Promise((resolve) => process.once('SIGINT', resolve).once('SIGTERM', resolve));
+    log.info({ signal }, 'shutting down');
+    tenant.close();
+    // Lets the commands that were just cancelled be answered.
+    await new Promise(setImmediate);
+    for (const socket of app.websocketServer.clients) socket.terminate();
+    await app.close();
+  } finally {
+    tenant.close();
+  }
+}
