@@ -1,0 +1,62 @@
+/** How JavaScript's values are written as the protocol's operands. */
+import { storage, type Dtype, type FixedDtype } from '../protocol/dtypes.js';
+import { invalid } from '../protocol/errors.js';
+import { bytesOf, type FixedData, type Shape } from '../protocol/tensor.js';
+import type { Connection } from './connection.js';
+import { Tensor, type Element, type Nested } from './tensor.js';
+
+/** Values with their dtype, which is also what `Tensor.read` gives. */
+export interface TensorData {
+  readonly dtype: Dtype;
+  readonly shape?: Shape | undefined;
+  readonly data: FixedData | Nested<Element>;
+}
+
+export type Operand = Tensor | TensorData | FixedData | number | bigint | boolean | readonly Nested<Element>[];
+
+/** Below this, bytes are copied. From here on they are sent at once, so the caller may reuse its array either way. */
+const copiedBytes = 64 * 1024;
+
+export class OperandWriter {
+  /** Whether an operand still points into the caller's memory. */
+  borrows = false;
+
+  constructor(private readonly connection: Connection) {}
+
+  write(operand: Operand | null | undefined): unknown {
+    if (operand == null) return null;
+    if (operand instanceof Tensor) {
+      if (operand.owner.connection !== this.connection) throw invalid('This tensor belongs to another session.');
+      return operand.name;
+    }
+    if (typeof operand === 'string') throw invalid('A string is no operand. Make a tensor of it with tensor().');
+    if (typeof operand !== 'object') return operand;
+    if (ArrayBuffer.isView(operand)) return this.write({ dtype: dtypeOf(operand), data: operand });
+    if (!('dtype' in operand)) return copyLists(operand);
+
+    const { dtype, shape, data } = operand;
+    if (!ArrayBuffer.isView(data)) return { dtype, shape: copyLists(shape), data: copyLists(data) };
+    // Bytes of another dtype would be misread, so such an array goes as values, which the server checks.
+    if (dtype === 'string' || !(data instanceof storage[dtype])) return this.write({ dtype, shape, data: [...data] });
+    this.borrows ||= data.byteLength >= copiedBytes;
+    return {
+      dtype,
+      shape: copyLists(shape),
+      bytes: data.byteLength < copiedBytes ? bytesOf(data).slice() : bytesOf(data),
+    };
+  }
+}
+
+export function copyLists(value: unknown): unknown {
+  if (value instanceof Tensor) throw invalid('A list holds plain values, not tensors. Join tensors with concat().');
+  if (ArrayBuffer.isView(value)) return [...(value as FixedData)];
+  return Array.isArray(value) ? value.map(copyLists) : value;
+}
+
+export function dtypeOf(data: FixedData): FixedDtype {
+  const dtype = (Object.keys(storage) as FixedDtype[]).find(
+    (name) => name !== 'float16' && data instanceof storage[name],
+  );
+  if (!dtype) throw invalid(`A ${data.constructor.name} has no dtype. Give one.`);
+  return dtype;
+}

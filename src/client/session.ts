@@ -1,0 +1,95 @@
+import { EagerError, type ErrorBody } from '../protocol/errors.js';
+import { stringifyJson } from '../protocol/json-output.js';
+import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
+import { Connection } from './connection.js';
+import { Scope } from './scope.js';
+import { openSocket } from './socket.js';
+
+export interface ConnectOptions extends SessionOptions {
+  token?: string | undefined;
+}
+
+/** Opens a session and its stream. */
+export async function connect(
+  url: string | URL = 'http://127.0.0.1:8080',
+  options: ConnectOptions = {},
+): Promise<Session> {
+  const { token, ...sessionOptions } = options;
+  const sessions = `${String(url).replace(/^ws/, 'http').replace(/\/+$/, '')}/v1/sessions`;
+  const { id } = await call<SessionDescription>('POST', sessions, token, sessionOptions);
+  const address = `${sessions}/${id}`;
+  try {
+    const socket = await openSocket(new URL(`${address.replace(/^http/, 'ws')}/stream`), token);
+    return new Session(id, new Connection(socket), (method) => call(method, address, token));
+  } catch (error) {
+    await call('DELETE', address, token).catch(() => undefined);
+    throw error;
+  }
+}
+
+/** The outermost scope: its tensors live until they are released, or until it is closed. */
+export class Session extends Scope {
+  readonly #connection: Connection;
+  readonly #call: <Reply>(method: string) => Promise<Reply>;
+
+  /** @internal */
+  constructor(
+    readonly id: string,
+    connection: Connection,
+    callSession: <Reply>(method: string) => Promise<Reply>,
+  ) {
+    super(connection);
+    this.#connection = connection;
+    this.#call = callSession;
+  }
+
+  /** Waits for everything sent so far, and throws the first failure that no read has thrown. */
+  async sync(): Promise<void> {
+    await this.#connection.request({ type: 'sync' }, {});
+    const failure = this.#connection.takeUnreported();
+    if (failure) throw failure;
+  }
+
+  /** Lets an asynchronous session run again after a failure. */
+  async clear(): Promise<void> {
+    await this.#connection.request({ type: 'executor.clear' }, {});
+    this.#connection.takeUnreported();
+  }
+
+  /** Drops the work that has not finished. */
+  async cancel(): Promise<void> {
+    await this.#connection.request({ type: 'executor.cancel' }, {});
+  }
+
+  /** What the session holds once everything sent so far has run. */
+  async describe(): Promise<SessionDescription> {
+    // A release that a failure aborted is sent again, and the second wait is for that.
+    for (let wait = 0; wait < 2; wait++) await this.#connection.request({ type: 'sync' }, {}).catch(() => undefined);
+    return this.#call('GET');
+  }
+
+  async close(): Promise<void> {
+    this.#connection.close(new EagerError('CANCELLED', 'The session was closed.', { reason: 'SESSION_CLOSED' }));
+    await this.#call('DELETE').catch((error: EagerError) => {
+      if (error.code !== 'NOT_FOUND') throw error;
+    });
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+}
+
+async function call<Reply>(method: string, url: string, token: string | undefined, body?: object): Promise<Reply> {
+  const headers: Record<string, string> = token === undefined ? {} : { authorization: `Bearer ${token}` };
+  let reply: Reply & { error?: ErrorBody };
+  try {
+    const response = await fetch(url, { method, headers, body: body ? stringifyJson(body) : null });
+    reply = (await response.json()) as typeof reply;
+  } catch (error) {
+    const { cause = error } = error as Error;
+    throw new EagerError('UNAVAILABLE', `No eagerd answered at ${url}: ${(cause as Error).message}`);
+  }
+  if (reply.error) throw EagerError.fromBody(reply.error);
+  return reply;
+}
