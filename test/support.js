@@ -1,0 +1,127 @@
+/** Drives a real server, as a caller would. */
+import { once } from 'node:events';
+import { setTimeout as sleep } from 'node:timers/promises';
+import WebSocket from 'ws';
+import { startServer } from '../scripts/server-process.js';
+
+export const cpu = '/job:localhost/replica:0/task:0/device:CPU:0';
+export const M = [
+  [1, 2],
+  [3, 4],
+];
+export const MM = [7, 10, 15, 22];
+export const threeByTwo = [...M, [5, 6]];
+
+export const tensor = (dtype, data, shape) => ({ dtype, shape, data });
+export const put = (name, value, rest) => ({ type: 'put', name, value, ...rest });
+export const op = (name, inputs, outputs, rest) => ({ type: 'op', op: name, inputs, outputs, ...rest });
+export const read = (name, rest) => ({ type: 'read', name, ...rest });
+export const release = (...names) => ({ type: 'release', names });
+
+/** One kernel that runs for minutes in a few megabytes. */
+export const endless = (output, rest) => [
+  op('ConstantOfShape', [[1, 1, 2000, 2000]], ['$image'], rest),
+  op('LpPool', ['$image'], [output], { attrs: { kernel_shape: [700, 700] }, ...rest }),
+];
+
+/** Dependent products that take some milliseconds each. The last is named `output`. */
+export const slowChain = (output, length, rest) => [
+  op('ConstantOfShape', [[768, 768]], ['$zeros'], rest),
+  ...Array.from({ length }, () => op('MatMul', ['$zeros', '$zeros'], ['$zeros'], { replace: true, ...rest })),
+  op('ReduceSum', ['$zeros'], [output], { attrs: { keepdims: 0 }, ...rest }),
+];
+
+export async function eventually(condition, what) {
+  for (const deadline = Date.now() + 20_000; Date.now() < deadline; await sleep(10)) {
+    const value = await condition();
+    if (value) return value;
+  }
+  throw new Error(`Still waiting for ${what ?? condition}`);
+}
+
+export function isRunning(pid) {
+  try {
+    return process.kill(pid, 0);
+  } catch {
+    return false;
+  }
+}
+
+/** Starts a server that ends with the test, and that must log no error of its own. */
+export async function serve(t, flags = [], { token, env } = {}) {
+  const server = await startServer(flags, { env });
+  t.teardown(async () => {
+    await server.stop();
+    const bug = server.logs.find(({ level, msg }) => level >= 50 || msg === 'engine output');
+    if (bug) throw new Error(`The server logged ${JSON.stringify(bug)}`);
+  });
+  const authorization = token ? { authorization: `Bearer ${token}` } : {};
+
+  /** Resolves to the reply's JSON fields, with `status`, and `headers` and `bytes` that comparisons do not see. */
+  async function call(method, path, body, { headers, signal } = {}) {
+    const isRaw = body === undefined || typeof body === 'string' || body instanceof Uint8Array;
+    const response = await fetch(server.url + path, {
+      method,
+      headers: { ...authorization, ...headers },
+      body: isRaw ? body : JSON.stringify(body),
+      signal,
+    });
+    const bytes = Buffer.from(await response.arrayBuffer());
+    const fields = response.headers.get('content-type')?.includes('json') ? JSON.parse(bytes) : {};
+    const hidden = { headers: { value: response.headers }, bytes: { value: bytes } };
+    return Object.defineProperties({ ...fields, status: response.status }, 'bytes' in fields ? {} : hidden);
+  }
+
+  async function session(options = {}) {
+    const { id, error } = await call('POST', '/v1/sessions', options);
+    if (error) throw new Error(error.message);
+    const path = `/v1/sessions/${id}`;
+    const run = (...commands) => call('POST', `${path}/commands`, { commands: commands.flat() });
+    return {
+      id,
+      path,
+      run,
+      /** The flat values of a tensor, or the error in reading it. */
+      values: async (name) => run(read(name)).then(({ error, results }) => error ?? results[0].data),
+      describe: () => call('GET', path),
+      close: () => call('DELETE', path),
+      stream: () => openStream(t, `ws://127.0.0.1:${server.port}${path}/stream`, { headers: authorization }),
+    };
+  }
+
+  return {
+    ...server,
+    call,
+    session,
+    op: (name, inputs, attrs, rest) => call('POST', `/v1/ops/${name}`, { inputs, attrs, ...rest }),
+    run: (...commands) => call('POST', '/v1/run', { commands: commands.flat() }),
+  };
+}
+
+export function binaryFrame(message, payload) {
+  const json = Buffer.from(JSON.stringify(message));
+  const head = Buffer.alloc(Math.ceil((4 + json.length) / 8) * 8);
+  head.writeUInt32LE(json.length);
+  json.copy(head, 4);
+  return Buffer.concat([head, payload]);
+}
+
+export async function openStream(t, url, options, protocols) {
+  const socket = new WebSocket(url, protocols, options);
+  await once(socket, 'open');
+  t.teardown(() => socket.terminate());
+  const replies = [];
+  socket.on('message', (frame, isBinary) => {
+    const end = isBinary ? 4 + frame.readUInt32LE() : frame.length;
+    const payload = isBinary ? frame.subarray(Math.ceil(end / 8) * 8) : undefined;
+    for (const reply of JSON.parse(frame.subarray(isBinary ? 4 : 0, end))) {
+      replies.push(Object.defineProperty(reply, 'payload', { value: payload }));
+    }
+  });
+  return {
+    socket,
+    replies,
+    send: (message) => socket.send(typeof message === 'string' || Buffer.isBuffer(message) ? message : JSON.stringify(message)),
+    reply: (id) => eventually(() => replies.find((reply) => reply.id === id), `the reply to ${id}`),
+  };
+}
