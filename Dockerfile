@@ -1,0 +1,39 @@
+# ONNX Runtime has no musl build, so the base is Debian.
+ARG BASE=docker.io/library/node:26-trixie-slim
+
+FROM ${BASE} AS manifest
+WORKDIR /app
+# Without this, installing onnxruntime-node downloads CUDA libraries.
+ENV ONNXRUNTIME_NODE_INSTALL=skip
+COPY package.json package-lock.json ./
+
+FROM manifest AS build
+RUN npm ci --no-audit --no-fund
+COPY tsconfig.json ./
+COPY src src
+RUN npm run build && rm dist/.tsbuildinfo
+
+FROM manifest AS dependencies
+# Both native packages ship binaries for every platform that they support.
+RUN npm ci --omit=dev --no-audit --no-fund \
+  && architecture="$(node --print process.arch)" \
+  && find node_modules/onnxruntime-node/bin -mindepth 3 -maxdepth 3 ! -path "*/linux/${architecture}" -exec rm -r {} + \
+  && find node_modules/onnxruntime-node/bin -type d -empty -delete \
+  && find node_modules/bufferutil/prebuilds -mindepth 1 -maxdepth 1 ! -name "linux-${architecture}" -exec rm -r {} +
+
+FROM ${BASE}
+# StringNormalizer asks for this locale, and uses only its letter cases, which C.UTF-8 has too.
+RUN ln -s C.utf8 /usr/lib/locale/en_US.utf8
+WORKDIR /app
+COPY --from=dependencies /app/node_modules node_modules
+COPY --from=build /app/dist dist
+COPY package.json openapi.yaml ./
+
+ENV NODE_ENV=production ORT_DISABLE_TELEMETRY=1 EAGERD_HOST=0.0.0.0 EAGERD_PORT=8080
+# The base's `node` user, by number, so that Kubernetes can tell that it is not root.
+USER 1000:1000
+EXPOSE 8080
+HEALTHCHECK --interval=15s --timeout=5s --start-period=30s \
+  CMD ["node", "--eval", "fetch(`http://127.0.0.1:${process.env.EAGERD_PORT}/readyz`).then(({ ok }) => process.exit(ok ? 0 : 1), () => process.exit(1))"]
+ENTRYPOINT ["node", "/app/dist/server/cli.js"]
+CMD ["serve"]
