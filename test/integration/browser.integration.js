@@ -1,0 +1,173 @@
+/** Calls the server from pages in Chromium, which is what sets Origin and enforces CORS. */
+import { execFileSync } from 'node:child_process';
+import { once } from 'node:events';
+import { existsSync, readFileSync } from 'node:fs';
+import { createServer } from 'node:http';
+import { delimiter, join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { build } from 'esbuild';
+import { chromium } from 'playwright-core';
+import t from 'tap';
+import { parse } from 'yaml';
+import { M, put, serve } from '../support.js';
+
+function findChromium() {
+  const candidates = process.env.PATH.split(delimiter).map((folder) => join(folder, 'chromium'));
+  return process.env.CHROMIUM ?? candidates.find((path) => existsSync(path));
+}
+
+function installChromium() {
+  if (process.getuid?.() !== 0) throw new Error('Install Chromium, and put it on PATH or its path in CHROMIUM.');
+  const options = { stdio: ['ignore', 2, 2], env: { ...process.env, DEBIAN_FRONTEND: 'noninteractive' } };
+  execFileSync('apt-get', ['update', '--quiet'], { ...options, timeout: 120_000 });
+  execFileSync('apt-get', ['install', '--yes', '--quiet', '--no-install-recommends', 'chromium'], {
+    ...options,
+    timeout: 600_000,
+  });
+  return findChromium();
+}
+
+const browser = await chromium.launch({
+  executablePath: findChromium() ?? installChromium(),
+  args: [
+    '--disable-gpu',
+    '--disable-quic',
+    '--no-first-run',
+    '--disable-background-networking',
+    '--disable-component-update',
+    '--disable-sync',
+  ],
+});
+t.teardown(() => browser.close());
+
+// No aliases, externals or polyfills: an application should need none.
+const bundle = await build({
+  stdin: { contents: "export * from 'eagerd/client';", resolveDir: fileURLToPath(new URL('../..', import.meta.url)) },
+  bundle: true,
+  format: 'esm',
+  write: false,
+});
+
+/** Opens a page on an origin of its own, where /client.js is the bundle. */
+async function openSite(t) {
+  const site = createServer(({ url }, response) => {
+    if (url === '/client.js') response.setHeader('content-type', 'text/javascript').end(bundle.outputFiles[0].text);
+    else response.setHeader('content-type', 'text/html').end('<!doctype html><title>Site</title>');
+  });
+  await once(site.listen(0, '127.0.0.1'), 'listening');
+  const origin = `http://127.0.0.1:${site.address().port}`;
+  const page = await browser.newPage();
+  t.teardown(async () => {
+    await page.close();
+    site.close();
+  });
+  await page.goto(origin);
+  return { origin, page };
+}
+
+/** Runs in a page. */
+function tryClient({ url, token }) {
+  return import('/client.js')
+    .then(({ connect }) => connect(url, { token }))
+    .then((session) => session.close())
+    .then(
+      () => 'connected',
+      ({ code }) => code,
+    );
+}
+
+t.test('the client bundles without warnings', async (t) => t.strictSame(bundle.warnings, []));
+
+t.test('a page from an allowed origin runs ops with the token', async (t) => {
+  const { origin, page } = await openSite(t);
+  // In base64 this has "+", "/" and "=", none of which a WebSocket subprotocol may hold.
+  const token = 'a?~ab?a>>>';
+  const { url } = await serve(t, ['--token', token, '--allow-origin', origin]);
+
+  const outcome = await page.evaluate(
+    async ({ url, token, matrix }) => {
+      const { connect } = await import('/client.js');
+      const session = await connect(url, { token });
+      const small = session.tensor(matrix);
+      const square = await session.matMul(small, small).toArray();
+      const ramp = Float32Array.from({ length: 100_000 }, (_, index) => index);
+      const { data } = await session.mul(session.tensor(ramp), 2).read();
+      const doubled = data.length === ramp.length && data.every((value, index) => value === 2 * index);
+      const failure = await session
+        .reshape(small, [3])
+        .read()
+        .catch(({ code }) => code);
+      await session.close();
+      return { square, doubled, failure };
+    },
+    { url, token, matrix: M },
+  );
+  const square = [
+    [7, 10],
+    [15, 22],
+  ];
+  t.strictSame(outcome, { square, doubled: true, failure: 'INVALID_ARGUMENT' });
+  t.equal(await page.evaluate(tryClient, { url, token: 'wrong' }), 'UNAUTHENTICATED', 'it can read why it was refused');
+});
+
+t.test('a page from another origin reaches neither REST nor the stream', async (t) => {
+  const [invited, stranger] = [await openSite(t), await openSite(t)];
+  // There is no token, so only the origin can be what keeps the stranger out.
+  const server = await serve(t, ['--allow-origin', invited.origin]);
+  const session = await server.session();
+
+  /** Neither a text/plain POST nor a WebSocket is preflighted, so both arrive whatever CORS says. */
+  const putBothWays = ({ page }, name) =>
+    page.evaluate(
+      async ({ address, overRest, overStream }) => {
+        const body = JSON.stringify({ commands: [overRest] });
+        await fetch(`${address}/commands`, { method: 'POST', mode: 'no-cors', body });
+        const socket = new WebSocket(`${address.replace('http', 'ws')}/stream`);
+        socket.onopen = () => socket.send(JSON.stringify(overStream));
+        return new Promise((resolve) => {
+          socket.onmessage = () => resolve('answered');
+          socket.onerror = () => resolve('refused');
+        });
+      },
+      {
+        address: server.url + session.path,
+        overRest: put(`${name}-rest`, 1),
+        overStream: put(`${name}-stream`, 1, { id: 1 }),
+      },
+    );
+
+  t.equal(await putBothWays(stranger, 'stranger'), 'refused');
+  t.equal(await putBothWays(invited, 'invited'), 'answered');
+  t.strictSame((await session.describe()).names.toSorted(), ['invited-rest', 'invited-stream']);
+  t.equal(await stranger.page.evaluate(tryClient, { url: server.url }), 'UNAVAILABLE');
+  t.equal(await invited.page.evaluate(tryClient, { url: server.url }), 'connected');
+});
+
+t.test('/docs shows every operation, and asks only the server', async (t) => {
+  const server = await serve(t);
+  const page = await browser.newPage();
+  t.teardown(() => page.close());
+  const problems = [];
+  await page.route(
+    ({ origin }) => origin !== server.url,
+    (route) => {
+      problems.push(`asked for ${route.request().url()}`);
+      return route.abort();
+    },
+  );
+  page.on('response', (response) => response.status() >= 400 && problems.push(`${response.url()} failed`));
+  page.on('pageerror', (error) => problems.push(error.message));
+  await page.goto(`${server.url}/docs`, { waitUntil: 'networkidle' });
+
+  const { paths } = parse(readFileSync(new URL('../../openapi.yaml', import.meta.url), 'utf8'));
+  const summaries = Object.values(paths).flatMap((path) => Object.values(path).map(({ summary }) => summary));
+  const shown = page.locator('.opblock-summary-description');
+  await shown.first().waitFor();
+  t.strictSame((await shown.allTextContents()).toSorted(), summaries.toSorted());
+
+  // Swagger UI resolves an operation's schemas only once it is opened.
+  await page.getByText(paths['/v1/run'].post.summary).click();
+  t.match(await page.locator('.body-param__example').textContent(), '"commands"');
+  t.equal(await page.locator('.errors-wrapper').count(), 0);
+  t.strictSame(problems, []);
+});
