@@ -1,0 +1,67 @@
+/** The resident memory of a server and all its engines: when idle, and over a long run of ops. Linux only. */
+import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { connect } from 'eagerd/client';
+import { withServer } from './processes.js';
+
+const targets = { idleBytes: 200e6, growth: 0.1 };
+const opsPerShape = 1000;
+const opsPerSample = 100_000;
+
+/** Each shape has one turn, so most are new after the first sample and a cache that grows by shape shows. */
+const shapes = Array.from({ length: 1000 }, (_, index) => [1 + (index % 40), 1 + Math.floor(index / 40)]);
+
+export function measureMemory() {
+  return withServer(async (server) => {
+    await sleep(1000);
+    assert.equal(server.engines.length, 1, 'A fresh server should have one engine.');
+    const idleBytes = residentBytes(server);
+
+    const samples = await sampleUnderLoad(server);
+    const growth = Math.max(...samples.map(({ bytes }) => bytes)) / samples[0].bytes - 1;
+    return {
+      idle: { bytes: idleBytes, target: targets.idleBytes, met: idleBytes < targets.idleBytes },
+      growth: { fraction: growth, target: targets.growth, met: growth < targets.growth },
+      shapes: shapes.length,
+      samples,
+    };
+  });
+}
+
+async function sampleUnderLoad(server) {
+  const session = await connect(server.url);
+  try {
+    const samples = [];
+    for (const [index, shape] of shapes.entries()) {
+      await session.scope((scope) => runOps(scope, shape));
+      const ops = (index + 1) * opsPerShape;
+      if (ops % opsPerSample !== 0) continue;
+      await session.sync();
+      samples.push({ ops, bytes: residentBytes(server), engines: server.engines.length });
+    }
+    assert.deepEqual((await session.describe()).names, [], 'Every tensor should have been released.');
+    return samples;
+  } finally {
+    await session.close();
+  }
+}
+
+async function runOps({ tensor, add, neg, abs, reshape }, shape) {
+  // One pass over these adds 1 to every element.
+  const pass = [(input) => add(input, 1), neg, (input) => reshape(input, [-1]), abs, (input) => reshape(input, shape)];
+  const start = new Float32Array(shape[0] * shape[1]).map((_, index) => index);
+  let current = tensor(start, { shape });
+  for (let count = 0; count < opsPerShape; count++) {
+    const last = current;
+    current = pass[count % pass.length](last);
+    last.release();
+  }
+  const data = start.map((value) => value + opsPerShape / pass.length);
+  assert.deepEqual(await current.read(), { dtype: 'float32', shape, data }, 'eagerd gave a wrong result.');
+}
+
+function residentBytes({ pid, engines }) {
+  const kibibytes = (id) => Number(/^VmRSS:\s+(\d+) kB$/m.exec(readFileSync(`/proc/${id}/status`, 'utf8'))[1]);
+  return [pid, ...engines].reduce((total, id) => total + kibibytes(id) * 1024, 0);
+}

@@ -1,0 +1,42 @@
+/** The processes that the benchmark starts. Each has a time limit, and none outlives the benchmark. */
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { text } from 'node:stream/consumers';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { startServer } from '../scripts/server-process.js';
+
+const limitMilliseconds = 600_000;
+
+/** Lends a fresh eagerd server to `use`. */
+export async function withServer(use) {
+  const overdue = sleep(limitMilliseconds, undefined, { ref: false }).then(() => {
+    throw new Error(`eagerd did not finish within ${limitMilliseconds / 1000} seconds.`);
+  });
+  const server = await Promise.race([startServer([], { keepLogs: false }), overdue]);
+  try {
+    return await Promise.race([use(server), overdue]);
+  } finally {
+    await Promise.race([server.stop(), overdue]).catch(() => server.stop('SIGKILL'));
+  }
+}
+
+/** `output` gives what the program printed once it has succeeded. Its diagnostics are shown only if it fails. */
+export function startProgram(name, command, parameters, env) {
+  const child = spawn(command, parameters, { env, timeout: limitMilliseconds, killSignal: 'SIGKILL' });
+  const kill = () => child.kill('SIGKILL');
+  process.once('exit', kill);
+  const output = Promise.all([once(child, 'exit'), text(child.stdout), text(child.stderr)]).then(
+    ([[status, signal], printed, diagnostics]) => {
+      if (status !== 0) throw new Error(`${name} ended with ${signal ?? `status ${status}`}:\n${diagnostics}`);
+      return printed;
+    },
+  );
+  return {
+    output,
+    async stop() {
+      process.off('exit', kill);
+      kill();
+      await output.catch(() => undefined);
+    },
+  };
+}

@@ -1,0 +1,57 @@
+/** The benchmark's command line. It fails on a wrong result or a missed target. */
+import { availableParallelism, constants, cpus } from 'node:os';
+import { InvalidArgumentError, Option, program } from 'commander';
+import { compare } from './compare.js';
+import { measureMemory } from './memory.js';
+import { formatReport } from './report.js';
+import { systems } from './systems/index.js';
+import { schedule } from './timing.js';
+import { workloads } from './workloads.js';
+
+function subsetOption(flags, description, known) {
+  return new Option(flags, description).default(known, known.join()).argParser((text) => {
+    const names = text.split(',');
+    if (names.every((name) => known.includes(name))) return known.filter((name) => names.includes(name));
+    throw new InvalidArgumentError(`Choose from ${known.join(', ')}, with commas between.`);
+  });
+}
+
+const options = program
+  .name('npm run bench --')
+  .description("Measures eagerd beside TensorFlow's remote eager mode and PyTorch RPC.")
+  .addOption(subsetOption('--only <workloads>', 'the workloads to run', [...Object.keys(workloads), 'memory']))
+  .addOption(subsetOption('--systems <systems>', 'the systems to run them on', Object.keys(systems)))
+  .option('--json', 'print the results as JSON, with every round')
+  .parse()
+  .opts();
+
+const timed = Object.fromEntries(Object.entries(workloads).filter(([name]) => options.only.includes(name)));
+const timesAny = Object.keys(timed).length > 0;
+const measuresMemory = options.only.includes('memory') && options.systems.includes('eagerd');
+if (!timesAny && !measuresMemory) program.error('error: memory is measured only on eagerd.');
+
+// A signal would skip the exit handlers that end the children.
+for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => process.exit(128 + constants.signals[signal]));
+
+const versions = { Node: process.versions.node };
+const rounds = {};
+// One system at a time, so that each has the whole machine.
+for (const system of timesAny ? options.systems : []) {
+  console.error(`Timing ${system}`);
+  const measured = await systems[system](timed);
+  Object.assign(versions, measured.versions);
+  rounds[system] = measured.rounds;
+}
+const speed = compare(timed, rounds);
+
+if (measuresMemory) console.error('Measuring memory');
+const memory = measuresMemory ? await measureMemory() : undefined;
+
+const machine = {
+  processor: cpus()[0]?.model.trim() ?? 'unknown processor',
+  cores: availableParallelism(),
+  platform: `${process.platform} ${process.arch}`,
+};
+const results = { machine, versions, schedule, speed, memory };
+console.log(options.json ? JSON.stringify(results, null, 2) : formatReport(results));
+if ([...speed, memory?.idle, memory?.growth].some((result) => result?.met === false)) process.exitCode = 1;

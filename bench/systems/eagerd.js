@@ -1,0 +1,107 @@
+/** The workloads on eagerd, through its client and one op call at a time. */
+import assert from 'node:assert/strict';
+import { createRequire } from 'node:module';
+import { connect } from 'eagerd/client';
+import { withServer } from '../processes.js';
+import { timeRounds } from '../timing.js';
+
+const require = createRequire(import.meta.url);
+const first = Float32Array.of(1, 2, 3, 4);
+const second = Float32Array.of(10, 20, 30, 40);
+
+/** Each uploads what stays resident, and gives the `run` that is timed and the `check` of its result. */
+const implementations = {
+  roundtrip({ tensor, add }) {
+    const [left, right] = [first, second].map((data) => tensor(data, { shape: [2, 2] }));
+    return {
+      run: () => readAndRelease(add(left, right)),
+      check: equals(
+        [2, 2],
+        first.map((value, index) => value + second[index]),
+      ),
+    };
+  },
+
+  chain({ tensor, add }, { ops }) {
+    const [start, step] = [first, second].map((data) => tensor(data, { shape: [2, 2] }));
+    return {
+      run() {
+        let total = add(start, step);
+        for (let count = 1; count < ops; count++) {
+          const last = total;
+          total = add(last, step);
+          last.release();
+        }
+        return readAndRelease(total);
+      },
+      check: equals(
+        [2, 2],
+        first.map((value, index) => value + ops * second[index]),
+      ),
+    };
+  },
+
+  matmul({ tensor, matMul, gatherND }, { size }) {
+    // Small whole numbers make the product exact in any order of summing.
+    const factors = [7, 11].map((period) => new Float32Array(size * size).map((_, index) => index % period));
+    const [left, right] = factors.map((data) => tensor(data, { shape: [size, size] }));
+    const [row, column] = [size - 1, 1];
+    const position = tensor([row, column], { dtype: 'int64' });
+    let expected = 0;
+    for (let inner = 0; inner < size; inner++) {
+      expected += factors[0][row * size + inner] * factors[1][inner * size + column];
+    }
+    return {
+      run() {
+        const product = matMul(left, right);
+        const element = gatherND(product, position);
+        product.release();
+        return readAndRelease(element);
+      },
+      check: equals([], Float32Array.of(expected)),
+    };
+  },
+
+  transfer({ tensor }, { bytes }) {
+    const data = new Float32Array(bytes / Float32Array.BYTES_PER_ELEMENT).map((_, index) => index);
+    return {
+      run() {
+        // No two uploads are alike, so a kept copy cannot pass the check.
+        data[0]++;
+        return readAndRelease(tensor(data));
+      },
+      check: equals([data.length], data),
+    };
+  },
+};
+
+async function readAndRelease(tensor) {
+  const result = await tensor.read();
+  tensor.release();
+  return result;
+}
+
+function equals(shape, data) {
+  return (result) => assert.deepEqual(result, { dtype: 'float32', shape, data }, 'eagerd gave a wrong result.');
+}
+
+export function measureEagerd(workloads) {
+  return withServer(async ({ url }) => {
+    const session = await connect(url);
+    const rounds = {};
+    try {
+      for (const [name, sizes] of Object.entries(workloads)) {
+        if (!(name in implementations)) continue;
+        rounds[name] = await session.scope((scope) => timeRounds(implementations[name](scope, sizes)));
+      }
+      await session.sync();
+    } finally {
+      await session.close();
+    }
+    const versions = {
+      eagerd: require('../../package.json').version,
+      'ONNX Runtime': require('onnxruntime-node/package.json').version,
+    };
+    return { versions, rounds };
+  });
+}

@@ -1,0 +1,25 @@
+/**
+ * The timed workloads. Every system gets these sizes, and runs those that its file in systems/ has a function for.
+ * `target` is the least speed that eagerd must reach, as a multiple of the peer's. Times are divided by `ops`.
+ */
+export const workloads = {
+  roundtrip: {
+    summary: 'add two resident 2×2 tensors, read the result',
+    target: { peer: 'tensorflow', speed: 3 },
+  },
+  chain: {
+    summary: '1,000 dependent 2×2 adds, each releasing the last, one read; per op',
+    ops: 1000,
+    target: { peer: 'tensorflow', speed: 6 },
+  },
+  matmul: {
+    summary: '1024×1024 float32, resident, read one scalar',
+    size: 1024,
+    target: { peer: 'tensorflow', speed: 0.7 },
+  },
+  transfer: {
+    summary: '16 MiB up and back down',
+    bytes: 16 * 2 ** 20,
+    target: { peer: 'tensorflow', speed: 0.5 },
+  },
+};
