@@ -1,0 +1,58 @@
+import { execFile } from 'node:child_process';
+import { fileURLToPath } from 'node:url';
+import { promisify } from 'node:util';
+import t from 'tap';
+import { makeData } from '../examples/rank-embeddings.js';
+import { serve } from './support.js';
+
+function runExample(name, parameters, env) {
+  const path = fileURLToPath(new URL(`../examples/${name}`, import.meta.url));
+  return promisify(execFile)(process.execPath, [path, ...parameters], { env, timeout: 60_000 });
+}
+
+function nearestByCosine(embeddings, query, count) {
+  const queryLength = Math.hypot(...query);
+  const cosines = Array.from({ length: embeddings.length / query.length }, (_, row) => {
+    let product = 0;
+    let squares = 0;
+    for (let column = 0; column < query.length; column++) {
+      const value = embeddings[row * query.length + column];
+      product += value * query[column];
+      squares += value * value;
+    }
+    return { row, cosine: product / Math.sqrt(squares) / queryLength };
+  });
+  return cosines.sort((left, right) => right.cosine - left.cosine).slice(0, count);
+}
+
+t.test('rank-embeddings', async (t) => {
+  const token = 'secret';
+  const server = await serve(t, ['--token', token, '--max-sessions', '1'], { token });
+
+  await t.test('gives the same top 10 as plain JavaScript, and closes its session', async (t) => {
+    const { stdout } = await runExample('rank-embeddings.js', [server.url], { EAGERD_TOKEN: token });
+    const printed = [...stdout.matchAll(/^row +(\d+) +cosine (\S+)$/gm)].map(([, row, cosine]) => ({
+      row: Number(row),
+      cosine: Number(cosine),
+    }));
+    const { embeddings, query, planted } = makeData();
+    const expected = nearestByCosine(embeddings, query, 10);
+
+    t.equal(embeddings.length, 100_000 * 384);
+    t.strictSame(
+      printed.map(({ row }) => row),
+      expected.map(({ row }) => row),
+    );
+    t.equal(printed[0].row, planted);
+    const errors = printed.map(({ cosine }, place) => Math.abs(cosine - expected[place].cosine));
+    t.ok(Math.max(...errors) < 1e-5, 'the cosines agree');
+    await t.resolves(server.session(), "the server's only session is free again");
+  });
+
+  await t.test("takes the URL from EAGERD_URL, and fails with the server's error", async (t) => {
+    await t.rejects(runExample('rank-embeddings.js', [], { EAGERD_URL: server.url }), {
+      code: 1,
+      stderr: /UNAUTHENTICATED/,
+    });
+  });
+});
