@@ -22,8 +22,6 @@ RUN npm ci --omit=dev --no-audit --no-fund \
   && find node_modules/bufferutil/prebuilds -mindepth 1 -maxdepth 1 ! -name "linux-${architecture}" -exec rm -r {} +
 
 FROM ${BASE}
-# StringNormalizer asks for this locale, and uses only its letter cases, which C.UTF-8 has too.
-RUN ln -s C.utf8 /usr/lib/locale/en_US.utf8
 WORKDIR /app
 COPY --from=dependencies /app/node_modules node_modules
 COPY --from=build /app/dist dist

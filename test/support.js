@@ -57,7 +57,7 @@ export async function serve(t, flags = [], { token, env } = {}) {
   });
   const authorization = token ? { authorization: `Bearer ${token}` } : {};
 
-  /** Resolves to the reply's JSON fields, with `status`, and `headers` and `bytes` that comparisons do not see. */
+  /** Resolves to the reply's JSON fields, with `status`, and `headers` and `body` that comparisons do not see. */
   async function call(method, path, body, { headers, signal } = {}) {
     const isRaw = body === undefined || typeof body === 'string' || body instanceof Uint8Array;
     const response = await fetch(server.url + path, {
@@ -68,8 +68,8 @@ export async function serve(t, flags = [], { token, env } = {}) {
     });
     const bytes = Buffer.from(await response.arrayBuffer());
     const fields = response.headers.get('content-type')?.includes('json') ? JSON.parse(bytes) : {};
-    const hidden = { headers: { value: response.headers }, bytes: { value: bytes } };
-    return Object.defineProperties({ ...fields, status: response.status }, 'bytes' in fields ? {} : hidden);
+    const hidden = { headers: { value: response.headers }, body: { value: bytes } };
+    return Object.defineProperties({ ...fields, status: response.status }, hidden);
   }
 
   async function session(options = {}) {
@@ -121,7 +121,8 @@ export async function openStream(t, url, options, protocols) {
   return {
     socket,
     replies,
-    send: (message) => socket.send(typeof message === 'string' || Buffer.isBuffer(message) ? message : JSON.stringify(message)),
+    send: (message) =>
+      socket.send(typeof message === 'string' || Buffer.isBuffer(message) ? message : JSON.stringify(message)),
     reply: (id) => eventually(() => replies.find((reply) => reply.id === id), `the reply to ${id}`),
   };
 }

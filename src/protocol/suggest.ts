@@ -1,6 +1,7 @@
 import { distance } from 'fastest-levenshtein';
 
 const simplify = (word: string): string => word.slice(0, 80).toLowerCase().replaceAll('_', '');
+const sorted = (word: string): string => [...word].sort().join('');
 
 /** The candidate that `word` most resembles, whatever its case and underscores. */
 export function nearest(word: string, candidates: Iterable<string>): string | undefined {
@@ -11,7 +12,8 @@ export function nearest(word: string, candidates: Iterable<string>): string | un
     const simple = simplify(candidate);
     // A shared start counts for something, so that "Multiply" finds "Mul".
     const extendsOther = Math.min(wanted.length, simple.length) >= 3 && sharesStart(wanted, simple);
-    const edits = distance(wanted, simple);
+    // Among equals, the one with the same letters wins, because swapping two is the commonest slip.
+    const edits = distance(wanted, simple) + distance(sorted(wanted), sorted(simple)) / 100;
     const score = extendsOther ? Math.min(edits, 1.5 + edits / 100) : edits;
     if (score < bestScore) [best, bestScore] = [candidate, score];
   }

@@ -46,6 +46,15 @@ export async function buildApp(config: Config, tenant: Tenant, log: FastifyBaseL
   });
   app.setErrorHandler(sendError);
   app.setNotFoundHandler(unknownRoute);
+  app.addHook('preParsing', ({ method, headers }, _, payload, done) => {
+    const encoding = headers['content-encoding'] ?? 'identity';
+    if (encoding !== 'identity') {
+      throw invalid(`Send the body as it is, not with the Content-Encoding ${quote(encoding)}.`);
+    }
+    // Only an upload has a choice of forms. Elsewhere even a Content-Type that Fastify would refuse means JSON.
+    if (method !== 'PUT') delete headers['content-type'];
+    done(null, payload);
+  });
   app.removeAllContentTypeParsers();
   app.addContentTypeParser('*', { parseAs: 'buffer' }, (_, body, done) => done(null, body));
 
@@ -80,9 +89,6 @@ async function guard(app: FastifyInstance, access: Access): Promise<void> {
   });
   app.addHook('onRequest', ({ headers, routeOptions }, _, done) => {
     if (!openPaths.has(routeOptions.url ?? '')) access.checkToken(headers);
-    const encoding = headers['content-encoding'] ?? 'identity';
-    if (encoding !== 'identity')
-      throw invalid(`Send the body as it is, not with the Content-Encoding ${quote(encoding)}.`);
     done();
   });
 }

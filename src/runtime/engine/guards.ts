@@ -25,6 +25,12 @@ const guards: Readonly<Record<string, Guard>> = {
   },
   RandomNormal: negativeSize,
   RandomUniform: negativeSize,
+  Range(inputs) {
+    if (inputs.some((input) => input!.data.length !== 1)) return 'start, limit and delta must each be one number.';
+    const [start, limit, delta] = inputs.map((input) => elementsOf(input!)[0]) as [number, number, number];
+    if (![start, limit, delta].every((value) => Number.isFinite(Number(value)))) return 'The inputs must be finite.';
+    return typeof start === 'bigint' && Math.abs(Number(limit - start)) >= 2 ** 63 && 'limit - start must fit int64.';
+  },
 };
 
 export function guard(node: Node, inputs: Inputs): void {

@@ -5,7 +5,7 @@ import { exhausted, invalid } from '../../protocol/errors.js';
 import { maximumRank } from '../../protocol/limits.js';
 import { broadcastShape, elementCount, formatShape, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import { elementsOf } from '../../protocol/values.js';
-import type { Graph } from '../ops/graph.js';
+import type { Attributes, Graph } from '../ops/graph.js';
 import { parameterAt, signatureOf } from '../ops/signatures.js';
 import { broadcasting, isSizingInput } from '../ops/traits.js';
 import { encodeModel } from './model.js';
@@ -17,6 +17,31 @@ const harmlessElements = 2 ** 22;
 const harmlessBytes = 2 ** 26;
 /** What a short string costs in C++ and again on V8's heap. */
 const stringBytes = 64;
+
+const numbersIn = (tensor: HostTensor | undefined): number[] => elementsOf(tensor!).map(Number);
+const shapeAttribute: SizeRule = (_, { shape }) => (shape as number[]).map(Number);
+
+/** Gives a shape with as many elements as the output has. */
+type SizeRule = (inputs: readonly HostTensor[], attributes: Attributes) => Shape;
+
+/** Once these are lowered, their sizes pass through other nodes, and ONNX's inference loses track of them. */
+const sizeRules: Readonly<Record<string, SizeRule>> = {
+  CenterCropPad([input, sizes], { axes }) {
+    const shape = [...input!.shape];
+    for (const [position, size] of numbersIn(sizes).entries()) {
+      shape.splice((axes as number[] | undefined)?.[position] ?? position, 1, size);
+    }
+    return shape;
+  },
+  Multinomial: ([logits], { sample_size = 1 }) => [Number(sample_size), ...logits!.shape],
+  OneHot: ([indices, depth]) => [...indices!.shape, Math.trunc(numbersIn(depth)[0] ?? 0)],
+  RandomNormal: shapeAttribute,
+  RandomUniform: shapeAttribute,
+  Range(inputs) {
+    const [start, limit, delta] = inputs.map((input) => elementsOf(input)[0]) as [number, number, number];
+    return [Number(delta) === 0 ? 0 : Math.max(0, Math.ceil(Number(limit - start) / Number(delta)))];
+  },
+};
 
 export class OutputSizer {
   readonly #sizing: boolean[];
@@ -45,9 +70,7 @@ export class OutputSizer {
       throw invalid('The shapes do not broadcast: counting from the last, sizes must be equal or 1.');
     }
     if (this.#mostElements(inputs) <= harmlessElements) return [];
-    // ONNX's inference loses track of the shape inside a lowered random op.
-    if (op === 'RandomNormal' || op === 'RandomUniform') return [(attributes.shape as number[]).map(Number)];
-    if (op === 'Multinomial') return [[Number(attributes.sample_size ?? 1), ...inputs[0]!.shape]];
+    if (sizeRules[op]) return [sizeRules[op](inputs, attributes)];
 
     const key = inputs
       .map((input, position) => `${input.shape.join()}:${this.#sizesIn(input, position).join()}`)

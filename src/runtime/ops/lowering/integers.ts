@@ -2,7 +2,7 @@
 import { bitsOf, isInteger, type Dtype, type IntegerDtype } from '../../../protocol/dtypes.js';
 import { invalid } from '../../../protocol/errors.js';
 import type { Node, TypeBindings, Value } from '../graph.js';
-import type { Builder, Rewrite } from './rewrite.js';
+import { axesOf, type Builder, type Rewrite } from './rewrite.js';
 
 const isIntegral = ({ T }: TypeBindings): boolean => isInteger(T!);
 const canTrap = ({ T }: TypeBindings): boolean => T === 'int32' || T === 'int64';
@@ -19,14 +19,14 @@ function divide(builder: Builder, dividend: Value, divisor: Value): Value {
 }
 
 /** The kernel sums in float64. Limbs of 22 bits keep every sum of up to 2^31 elements exact there. */
-function sumExactly(builder: Builder, data: Value, axes: Value | null | undefined, { attributes }: Node): Value {
+function sumExactly(builder: Builder, data: Value, node: Node): Value {
   const { op, kernel, cast } = builder;
-  const { axes: oldAxes, ...options } = attributes;
+  const { axes, options } = axesOf(node);
   const bits = cast(data, 'uint64');
   let total: Value | undefined;
   for (let shift = 0; shift < bitsOf(data.dtype as IntegerDtype); shift += 22) {
     const limb = op('BitwiseAnd', [op('BitShift', [bits, shift], { direction: 'RIGHT' }), 2 ** 22 - 1]);
-    const sum = kernel('ReduceSum', [cast(limb, 'int64'), axes ?? (oldAxes as number[] | undefined) ?? null], options);
+    const sum = kernel('ReduceSum', [cast(limb, 'int64'), axes], options);
     const part = op('Mul', [sum, 2 ** shift]);
     total = total ? op('Add', [total, part]) : part;
   }
@@ -36,7 +36,7 @@ function sumExactly(builder: Builder, data: Value, axes: Value | null | undefine
 function sumOf(term: (builder: Builder, data: Value) => Value): Rewrite {
   return {
     applies: isIntegral,
-    build: (builder, [data, axes], node) => [sumExactly(builder, term(builder, data), axes, node)],
+    build: (builder, [data], node) => [sumExactly(builder, term(builder, data), node)],
   };
 }
 
@@ -56,7 +56,13 @@ export const integerRewrites: Readonly<Record<string, Rewrite>> = {
       return [kernel('Mod', [a, a.dtype === 'uint64' ? b : withoutMinusOne(builder, b).safeDivisor])];
     },
   },
-  Relu: { applies: ({ T }) => T === 'int64', build: ({ op }, [x]) => [op('Max', [x, 0])] },
+  // The kernel counts its steps in float64, which holds the span far more often than it does the ends.
+  Range: {
+    applies: ({ T }) => T === 'int64',
+    build: ({ op, kernel }, [start, limit, delta]) => [
+      op('Add', [kernel('Range', [0, op('Sub', [limit, start]), delta!]), start]),
+    ],
+  },
   PRelu: {
     applies: (types) => isIntegral(types) || types.T === 'float64',
     build: ({ op }, [x, slope]) => [op('Where', [op('Less', [x, 0]), op('Mul', [x, slope]), x])],

@@ -10,10 +10,12 @@ import { bindTypes } from '../type-bindings.js';
 import { floatRewrites } from './floats.js';
 import { integerRewrites } from './integers.js';
 import { kernelFor } from './kernels.js';
+import { orderingRewrites } from './ordering.js';
+import { otherRewrites } from './others.js';
 import { randomRewrites } from './random.js';
 import type { Builder, Rewrite } from './rewrite.js';
 
-const rewrites = { ...integerRewrites, ...floatRewrites, ...randomRewrites };
+const rewrites = { ...integerRewrites, ...orderingRewrites, ...floatRewrites, ...randomRewrites, ...otherRewrites };
 
 function rewriteFor({ name }: Signature, types: TypeBindings, inputCount: number): Rewrite | undefined {
   return rewrites[name]?.applies(types, inputCount) ? rewrites[name] : undefined;

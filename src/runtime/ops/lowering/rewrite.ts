@@ -1,5 +1,5 @@
 import type { Dtype } from '../../../protocol/dtypes.js';
-import type { Node, TypeBindings, Value } from '../graph.js';
+import type { Attributes, Node, TypeBindings, Value } from '../graph.js';
 import type { Bare } from '../operands.js';
 
 export interface Builder {
@@ -17,4 +17,10 @@ export interface Rewrite {
   applies: (types: TypeBindings, inputCount: number) => boolean;
   /** Returns the node's outputs. Its attributes have their defaults filled in. */
   build: (builder: Builder, inputs: readonly [Value, Value, ...(Value | null)[]], node: Node) => Value[];
+}
+
+/** A reduction's axes as an operand, whether its opset has them as an input or as an attribute, and its other settings. */
+export function axesOf({ inputs, attributes }: Node): { axes: Value | Bare | null; options: Attributes } {
+  const { axes, ...options } = attributes;
+  return { axes: inputs[1] ?? (axes as number[] | undefined) ?? null, options };
 }

@@ -1,0 +1,103 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import t from 'tap';
+import { endless, eventually, isRunning, M, MM, op, put, read, serve, slowChain } from '../../support.js';
+
+const square = op('MatMul', [M, M], undefined, { fetch: true });
+const works = async (session) => (await session.run(square)).results?.[0].outputs[0].data;
+
+t.test("an engine's death costs its own session its tensors, and nobody else anything", async (t) => {
+  const server = await serve(t);
+  const [victim, bystander] = [await server.session(), await server.session()];
+  for (const session of [victim, bystander]) await session.run(put('m', M));
+  const before = await victim.describe();
+  const devices = await server.call('GET', '/v1/devices');
+
+  const running = victim.run(put('early', 1), endless('never'));
+  await eventually(async () => (await victim.describe()).bytes > 1000);
+  process.kill(server.engines[0], 'SIGKILL');
+  t.match(await running, {
+    status: 503,
+    error: { code: 'UNAVAILABLE', reason: 'ENGINE_DIED', message: /LpPool.*SIGKILL/, retryable: true, index: 2 },
+  });
+  t.match(await victim.values('m'), { reason: 'ENGINE_DIED', retryable: false, message: /lost.*SIGKILL/ });
+  t.match((await victim.run(op('Neg', ['m']))).error, { reason: 'ENGINE_DIED' });
+
+  const after = await victim.describe();
+  t.not(after.devices[0].incarnation, before.devices[0].incarnation);
+  t.notSame(await server.call('GET', '/v1/devices'), devices);
+  t.equal(after.bytes, 0);
+  t.strictSame(await works(victim), MM, 'the session lives on');
+  t.strictSame(await bystander.values('m'), M.flat());
+});
+
+t.test('--op-timeout stops one long op, and not many short ones', async (t) => {
+  const server = await serve(t, ['--op-timeout', '1']);
+  const [slow, other] = [await server.session(), await server.session()];
+  await other.run(put('m', M));
+  const running = slow.run(endless('never'));
+  t.strictSame(await works(other), MM, 'the server answers meanwhile');
+  t.match(await running, { status: 504, error: { reason: 'ENGINE_DIED', message: /--op-timeout/, index: 1 } });
+  await eventually(() => !isRunning(server.engines[0]));
+  t.equal((await slow.run(slowChain('sum', 400), read('sum'))).status, 200);
+  t.strictSame(await other.values('m'), M.flat());
+});
+
+t.test('sessions share engines past --engines, but dedicated and sessionless work never does', async (t) => {
+  const server = await serve(t, ['--engines', '1']);
+  const sessions = [await server.session(), await server.session(), await server.session({ isolation: 'dedicated' })];
+  for (const session of sessions) await session.run(put('m', M));
+  process.kill(server.engines[0], 'SIGKILL');
+  await eventually(async () => (await sessions[0].values('m')).reason === 'ENGINE_DIED');
+  t.match(await sessions[1].values('m'), { reason: 'ENGINE_DIED' });
+  t.strictSame(await sessions[2].values('m'), M.flat());
+
+  await sessions[0].run(put('again', 1));
+  const blocked = server.call('POST', '/v1/run', { commands: endless('never'), timeoutMs: 500 });
+  t.strictSame(await sessions[0].values('again'), [1]);
+  t.match((await blocked).error, { code: 'DEADLINE_EXCEEDED', message: /cancelled/ });
+});
+
+t.test('an engine is reused, with one spare beside it', async (t) => {
+  const server = await serve(t);
+  for (let round = 0; round < 5; round++) {
+    const session = await server.session();
+    await works(session);
+    await session.close();
+    await server.run(square);
+  }
+  t.equal(server.engines.length, 2);
+});
+
+t.test("hanging up ends a sessionless op, and never a session's commands", async (t) => {
+  const server = await serve(t);
+  const hangUp = (path, commands) => server.call('POST', path, { commands }, { signal: AbortSignal.timeout(300) });
+  await t.rejects(hangUp('/v1/run', endless('never')));
+  await eventually(() => !isRunning(server.engines[0]), 'the engine to be stopped');
+
+  const session = await server.session();
+  await t.rejects(hangUp(`${session.path}/commands`, slowChain('sum', 300)));
+  t.strictSame(await session.values('sum'), [0]);
+});
+
+t.test('kernels that the cache has dropped are compiled again', async (t) => {
+  const server = await serve(t);
+  const leaky = (alpha) => op('LeakyRelu', [-1], undefined, { attrs: { alpha }, fetch: true });
+  const alphas = [...Array(2000).keys(), 1, 2].map((index) => index + 1);
+  const { results } = await server.run(alphas.map(leaky));
+  t.strictSame(
+    results.map(({ outputs }) => -outputs[0].data[0]),
+    alphas,
+  );
+});
+
+t.test('engines end with the server', async (t) => {
+  for (const signal of ['SIGTERM', 'SIGKILL']) {
+    const server = await serve(t);
+    const session = await server.session({ async: true });
+    await session.stream();
+    if (signal === 'SIGTERM') await session.run(endless('never'));
+    await sleep(100);
+    t.equal(await server.stop(signal), signal === 'SIGTERM' ? 0 : null);
+    await eventually(() => !server.engines.some(isRunning), 'the engines to end');
+  }
+});

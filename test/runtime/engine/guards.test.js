@@ -1,0 +1,74 @@
+import t from 'tap';
+import { M, op, put, serve, tensor } from '../../support.js';
+
+const server = await serve(t);
+const session = await server.session();
+await session.run(put('m', M));
+
+const zeros = (name, shape) => op('ConstantOfShape', [shape], [name]);
+
+/** Had the engine died, the error would say so. */
+const attempt = async (...commands) => (await session.run(commands.flat())).error;
+
+t.test('the lowest integer divided by -1 wraps', async (t) => {
+  for (const [dtype, lowest] of [
+    ['int32', -(2 ** 31)],
+    ['int64', '-9223372036854775808'],
+  ]) {
+    const divide = (name, attrs) => op(name, [tensor(dtype, [lowest, 6]), -1], undefined, { attrs, fetch: true });
+    const { results } = await session.run(divide('Div'), divide('Mod'), divide('Mod', { fmod: 1 }));
+    t.strictSame(
+      results.map(({ outputs }) => outputs[0].data),
+      [
+        [lowest, -6],
+        [0, 0],
+        [0, 0],
+      ],
+    );
+  }
+});
+
+t.test('inputs of the wrong rank, and 4-bit outputs, are refused', async (t) => {
+  for (const command of [
+    op('Conv', [[1], [1]]),
+    op('Conv', ['m', [[[[1]]]]]),
+    op('ConvTranspose', [1, 1]),
+    op('Einsum', [1, 'm'], undefined, { attrs: { equation: 'ij,jk->ik' } }),
+    op('Einsum', ['m'], undefined, { attrs: { equation: 'ijk->i' } }),
+    op('Cast', ['m'], undefined, { attrs: { to: 22 } }),
+    op('QuantizeLinear', ['m', 1], undefined, { attrs: { output_dtype: 21 } }),
+  ]) {
+    t.match(await attempt(command), { code: 'INVALID_ARGUMENT' }, command.op);
+  }
+});
+
+t.test('an output past the limit is refused before it is allocated, whatever makes it grow', async (t) => {
+  const [column, row] = [zeros('$column', [70_000, 1]), zeros('$row', [1, 70_000])];
+  const huge = 2 ** 32 + 1;
+  for (const commands of [
+    [op('ConstantOfShape', [huge], undefined, { attrs: { value: tensor('uint8', [1]) } })],
+    [op('Expand', [true, [2 ** 16, 2 ** 16 + 1]])],
+    [op('Tile', ['m', [50_000, 50_000]])],
+    [op('Range', [0, 5, 1e-9])],
+    [op('Pad', ['m', [0, 0, 70_000, 70_000]])],
+    [op('OneHot', [[0], tensor('int64', huge), [0, 1]])],
+    [op('Resize', ['m', null, [40_000, 40_000]])],
+    [op('Range', [tensor('int64', 5), huge, 1])],
+    [op('CenterCropPad', ['m', tensor('int32', [70_000, 70_000])])],
+    [op('HannWindow', [huge])],
+    [op('RandomUniform', [], undefined, { attrs: { shape: [huge] } })],
+    [op('Multinomial', ['m'], undefined, { attrs: { sample_size: huge } })],
+    [op('Conv', [[[[1]]], [[[1]]]], undefined, { attrs: { pads: [huge, 0] } })],
+    [op('Expand', [['text'], 2 ** 28])],
+    [zeros('$empty', [0, huge]), op('ReduceSum', ['$empty', 0])],
+    [column, row, op('Equal', ['$column', '$row'])],
+    [column, row, op('MatMul', ['$column', '$row'])],
+    [column, row, op('Einsum', ['$column', '$row'], undefined, { attrs: { equation: 'ij,jk' } })],
+    [row, op('Gather', ['$row', new Array(70_000).fill(0)])],
+  ]) {
+    const expected = { code: 'RESOURCE_EXHAUSTED', index: commands.length - 1, message: /--max-tensor-bytes/ };
+    t.match(await attempt(commands), expected, commands.at(-1).op);
+  }
+});
+
+t.test('the engine outlived all of that', async (t) => t.strictSame(await session.values('m'), M.flat()));
