@@ -40,6 +40,15 @@ const sampleAttributes = {
   TreeEnsembleClassifier: ({ T2 }) => labels(T2, 'classlabels_int64s'),
 };
 
+const isDouble = ({ T }) => T === 'float64';
+
+/** Kernels that load, and then refuse every run. */
+const hollowKernels = {
+  GRU: isDouble,
+  LSTM: isDouble,
+  QuantizeLinear: ({ T1, T2 }, since) => since >= 23 && T1 !== T2,
+};
+
 function sampleGraph(signature, types, opset) {
   const attributes = {};
   for (const [name, { kind, required }] of Object.entries(signature.attributes)) {
@@ -58,6 +67,7 @@ function sampleGraph(signature, types, opset) {
 }
 
 async function hasKernel(signature, types, opset) {
+  if (hollowKernels[signature.name]?.(types, signature.since)) return false;
   try {
     const model = encodeModel(sampleGraph(signature, types, opset), []);
     await (await InferenceSession.create(model, sessionOptions)).release();

@@ -12,7 +12,44 @@ type Guard = (inputs: readonly [HostTensor, ...Inputs], node: Node) => string | 
 const negativeSize: Guard = (_, { attributes }) =>
   (attributes.shape as number[]).some((size) => size < 0) && 'No size in "shape" may be negative.';
 
+const notEmpty: Guard = ([{ data }]) => data.length === 0 && 'The first input may not be empty.';
+
+/** Attributes that count something. Kernels multiply and divide by them unchecked. */
+const countAttributes = ['batch_dims', 'blocksize', 'group', 'hidden_size', 'kv_num_heads', 'num_heads', 'q_num_heads'];
+
 const guards: Readonly<Record<string, Guard>> = {
+  Attention: ([{ shape }], { attributes }) =>
+    shape.length === 3 &&
+    !(attributes.q_num_heads && attributes.kv_num_heads) &&
+    'Inputs of three dimensions need "q_num_heads" and "kv_num_heads".',
+  DFT: ([, ...options]) =>
+    options.some((option) => option && option.data.length !== 1) && 'dft_length and axis must each be one number.',
+  BatchNormalization: (_, { attributes: { training_mode = 0 } }) =>
+    training_mode !== 0 && training_mode !== 1 && '"training_mode" must be 0 or 1.',
+  GatherND: (inputs, { attributes: { batch_dims = 0 } }) =>
+    inputs.some((input) => input!.shape.length <= (batch_dims as number)) &&
+    '"batch_dims" must be below the rank of both inputs.',
+  GRU: notEmpty,
+  InstanceNormalization: notEmpty,
+  LSTM: notEmpty,
+  RNN: notEmpty,
+  STFT([, , window, frameLength]) {
+    if (frameLength && !(Number(elementsOf(frameLength)[0]) > 0)) return 'frame_length must be a positive number.';
+    return (
+      window && (window.shape.length !== 1 || window.data.length === 0) && 'The window must be a vector, and not empty.'
+    );
+  },
+  TfIdfVectorizer(_, { attributes }) {
+    const [starts, indexes] = [attributes.ngram_counts, attributes.ngram_indexes] as [number[], number[]];
+    const pool = (attributes.pool_strings ?? attributes.pool_int64s ?? []) as unknown[];
+    const grams = starts.map(
+      (start, order) => (Number(starts[order + 1] ?? pool.length) - Number(start)) / (order + 1),
+    );
+    const total = grams.reduce((sum, count) => sum + count, 0);
+    return total > indexes.length && `"ngram_indexes" must have an index for each of the pool's ${total} n-grams.`;
+  },
+  Unique: ([{ data }], { attributes }) =>
+    'axis' in attributes && data.length === 0 && 'With "axis", X may not be empty.',
   Dropout([, ratio, training]) {
     if (training && training.data.length !== 1) return 'training_mode must be one bool.';
     if (!ratio || !training) return undefined;
@@ -39,6 +76,11 @@ export function guard(node: Node, inputs: Inputs): void {
     if (Array.isArray(input?.data) && input.data.some((text) => text.includes('\0') || !text.isWellFormed())) {
       throw invalid('An operator cannot take a string that holds a NUL character or half of a surrogate pair.');
     }
+  }
+  for (const name of countAttributes) {
+    const count = node.attributes[name] as number | undefined;
+    if (count !== undefined && !(count >= 0 && count < 2 ** 31))
+      throw invalid(`"${name}" must be a count, not ${count}.`);
   }
   const complaint = guards[node.op]?.(inputs as [HostTensor], node);
   if (complaint) throw invalid(complaint);

@@ -29,7 +29,7 @@ const sizeRules: Readonly<Record<string, SizeRule>> = {
   CenterCropPad([input, sizes], { axes }) {
     const shape = [...input!.shape];
     for (const [position, size] of numbersIn(sizes).entries()) {
-      shape.splice((axes as number[] | undefined)?.[position] ?? position, 1, size);
+      shape.splice(Number((axes as number[] | undefined)?.[position] ?? position), 1, size);
     }
     return shape;
   },

@@ -19,6 +19,8 @@ const clutter: readonly [RegExp, string][] = [
   [/^(.*) was false\.\s*$/s, 'The inputs or attributes do not meet the condition $1.'],
   [/(?:\/[\w.+-]+){2,}|\b(?:onnxruntime|onnx|std|gsl)::/g, ''],
   [/\{([-\d, ]*)\}/g, '[$1]'],
+  [/^Tensor type mismatch.*/s, 'There is no kernel for these dtypes with these attributes'],
+  [/N11onnxruntime\w+|(?<=schema\()::/g, ''],
   [/ If you need support .*/s, ''],
   [/\s+/g, ' '],
 ];
@@ -31,7 +33,9 @@ export function translateError(error: unknown): EagerError {
   const cleaned = clutter.reduce((text, [pattern, replacement]) => text.replace(pattern, replacement), raw).trim();
   const sentence = cleaned === '' ? 'ONNX Runtime refused these inputs' : cleaned.slice(0, longestMessage);
   const message = /[.!?]$/.test(sentence) ? sentence : `${sentence}.`;
-  return /Could not find an implementation|NOT_IMPLEMENTED|not (yet )?implemented|not supported/i.test(raw)
+  return /Could not find an implementation|NOT_IMPLEMENTED|not (yet )?implemented|not supported|Tensor type mismatch/i.test(
+    raw,
+  )
     ? new EagerError('UNIMPLEMENTED', message, { reason: 'KERNEL_MISSING' })
     : invalid(message);
 }

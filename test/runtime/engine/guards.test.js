@@ -42,6 +42,48 @@ t.test('inputs of the wrong rank, and 4-bit outputs, are refused', async (t) => 
   }
 });
 
+t.test('so are the empty inputs and wild attributes that a kernel would crash on', async (t) => {
+  const filled = (...shape) =>
+    tensor('float32', new Array(shape.reduce((count, size) => count * size, 1)).fill(1), shape);
+  const three = filled(3);
+  for (const [name, inputs, attrs] of [
+    [
+      'Attention',
+      [filled(1, 1, 3), filled(1, 1, 3), filled(1, 1, 3)],
+      { q_num_heads: 3, kv_num_heads: '-9223372036854775808' },
+    ],
+    ['BatchNormalization', [filled(2, 3), three, three, three, three], { training_mode: 3 }],
+    ['CenterCropPad', ['m', [1]], { axes: ['9223372036854775807'] }],
+    ['DepthToSpace', [filled(1, 4, 1, 1)], { blocksize: 2 ** 40 }],
+    ['GatherND', ['m', [[0], [1]]], { batch_dims: -(2 ** 31) }],
+    ['GatherND', ['m', [[0], [1]]], { batch_dims: 5 }],
+    ['GRU', [filled(0, 1, 1), filled(1, 3, 1), filled(1, 3, 1)], { hidden_size: 1 }],
+    ['InstanceNormalization', [filled(1, 3, 0), three, three]],
+    ['LSTM', [filled(1, 0, 1), filled(1, 4, 1), filled(1, 4, 1)], { hidden_size: 1 }],
+    ['STFT', [filled(1, 16, 1), 8, filled()]],
+    ['STFT', [filled(1, 16, 1), 8, filled(0)]],
+    ['STFT', [filled(1, 16, 1), 8, null, 0]],
+    ['Attention', [filled(1, 1, 3), filled(1, 1, 3), filled(1, 1, 3)], { q_num_heads: 3, kv_num_heads: 0 }],
+    ['DFT', [filled(1, 2, 2), null, []]],
+    [
+      'TfIdfVectorizer',
+      [[1, 2].map(String)],
+      {
+        mode: 'TF',
+        min_gram_length: 1,
+        max_gram_length: 1,
+        max_skip_count: 0,
+        ngram_counts: [0],
+        ngram_indexes: [0],
+        pool_strings: ['1', '2'],
+      },
+    ],
+    ['Unique', [filled(2, 0)], { axis: 0 }],
+  ]) {
+    t.match(await attempt(op(name, inputs, undefined, { attrs })), { code: 'INVALID_ARGUMENT' }, name);
+  }
+});
+
 t.test('an output past the limit is refused before it is allocated, whatever makes it grow', async (t) => {
   const [column, row] = [zeros('$column', [70_000, 1]), zeros('$row', [1, 70_000])];
   const huge = 2 ** 32 + 1;
