@@ -96,7 +96,7 @@ export class Connection {
     if (this.#batch.push(command) === 1) queueMicrotask(() => this.flush());
   }
 
-  #receive(message: string | Uint8Array): void {
+  #receive(message: string | Uint8Array[]): void {
     let replies: StreamReply[];
     if (typeof message === 'string') replies = JSON.parse(message) as StreamReply[];
     else {

@@ -31,17 +31,40 @@ export function totalLength(parts: readonly Uint8Array[]): number {
   return parts.reduce((total, part) => total + part.byteLength, 0);
 }
 
-export function splitFrame(frame: Uint8Array): { json: Uint8Array; payload: Uint8Array } {
-  const end =
-    frame.byteLength < lengthBytes
-      ? Infinity
-      : lengthBytes + new DataView(frame.buffer, frame.byteOffset).getUint32(0, true);
+export function join(parts: readonly Uint8Array[], target?: Uint8Array): Uint8Array {
+  if (parts.length === 1 && !target) return parts[0]!;
+  const joined = target ?? new Uint8Array(totalLength(parts));
+  let offset = 0;
+  for (const part of parts) {
+    joined.set(part, offset);
+    offset += part.byteLength;
+  }
+  return joined;
+}
+
+/** Takes a frame as the fragments that it came in. A payload that came as one fragment of its own is not copied. */
+export function splitFrame(fragments: readonly Uint8Array[]): { json: Uint8Array; payload: Uint8Array } {
+  const [head, ...rest] = fragments;
+  if (head && align(jsonEnd(head)) === head.byteLength) {
+    return { json: head.subarray(lengthBytes, jsonEnd(head)), payload: join(rest) };
+  }
+  const frame = join(fragments);
+  const end = jsonEnd(frame);
   if (end > frame.byteLength) {
     throw invalid(
       `A binary frame starts with its JSON's length as a little-endian uint32, and this one of ${frame.byteLength} bytes is too short for that.`,
     );
   }
   return { json: frame.subarray(lengthBytes, end), payload: frame.subarray(align(end)) };
+}
+
+function jsonEnd({ buffer, byteOffset, byteLength }: Uint8Array): number {
+  return byteLength < lengthBytes ? Infinity : lengthBytes + new DataView(buffer, byteOffset).getUint32(0, true);
+}
+
+/** The WebSocket fragments to send a frame's parts in. Small parts are joined, and large ones spared that copy. */
+export function fragmentsOf(parts: readonly Uint8Array[]): readonly Uint8Array[] {
+  return totalLength(parts) < 64 * 1024 ? [join(parts)] : parts;
 }
 
 /** The stream's optional subprotocol, and the start of one that carries a token in base64url. */

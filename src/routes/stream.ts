@@ -1,8 +1,9 @@
 /** One WebSocket on a session: messages in, replies out as they are ready. */
 import type { WebSocket } from 'ws';
 import { commandId, type StreamReply } from '../protocol/commands.js';
+import { discard, largeBytes } from '../protocol/discard.js';
 import { exhausted, quote, type EagerError } from '../protocol/errors.js';
-import { encodeMessage, splitFrame, totalLength } from '../protocol/frames.js';
+import { encodeMessage, fragmentsOf, splitFrame } from '../protocol/frames.js';
 import { parseJson } from '../protocol/json-input.js';
 import { isRecord } from '../protocol/validate.js';
 import type { CommandList } from '../runtime/command-list.js';
@@ -13,8 +14,6 @@ import { tooMuchJson } from './bodies.js';
 
 /** The socket is not read while this much of what came in is unfinished, or of what goes out is unsent. */
 const backlogBytes = 256 * 2 ** 20;
-/** Above this, a frame's parts go out as fragments, which saves copying them together. */
-const fragmentBytes = 64 * 1024;
 const repliesPerMessage = 1024;
 const goingAway = 1001;
 
@@ -36,21 +35,22 @@ export class Stream {
       });
     });
     socket.on('close', letGo);
-    socket.on('message', (frame: Buffer, isBinary) => this.#receive(frame, isBinary));
+    socket.binaryType = 'fragments';
+    socket.on('message', (message: Buffer | Buffer[]) => this.#receive(message));
   }
 
-  #receive(frame: Buffer, isBinary: boolean): void {
+  #receive(frame: Buffer | Buffer[]): void {
     let commands: unknown[] | undefined;
     try {
       const { jsonBytes, uploadBytes } = this.session.limits;
-      const { json, payload } = isBinary ? splitFrame(frame) : { json: frame, payload: undefined };
+      const { json, payload } = Array.isArray(frame) ? splitFrame(frame) : { json: frame, payload: undefined };
       if (json.length > jsonBytes) throw tooMuchJson(jsonBytes);
       const message = parseJson(json);
       commands = Array.isArray(message) ? message : [message];
       if (payload && payload.length > uploadBytes) {
         throw exhausted(`A frame's payload may have ${uploadBytes} bytes (--max-upload-bytes), not ${payload.length}.`);
       }
-      this.#submit(commands, payload, frame.length);
+      this.#submit(commands, payload, json.length + (payload?.length ?? 0));
     } catch (thrown) {
       const error = this.session.toPublicError(thrown);
       // A caller that waits on ids must hear of each of them.
@@ -63,8 +63,14 @@ export class Stream {
 
   #submit(commands: unknown[], payload: Uint8Array | undefined, byteLength: number): void {
     let unsettled = commands.length;
+    let failed = false;
     const onSettled = (task: Task): void => {
-      if (--unsettled === 0) this.#unfinishedBytes -= byteLength;
+      failed ||= task.error !== undefined;
+      if (--unsettled === 0) {
+        this.#unfinishedBytes -= byteLength;
+        // The bytes of a command that was dropped may still be on their way into the pipe.
+        if (payload && !failed) discard(payload);
+      }
       this.#answer(task);
       if (this.socket.isPaused) this.#flushSoon();
     };
@@ -79,7 +85,7 @@ export class Stream {
     if (id !== undefined) this.#send(error ? { id, error: error.toBody(index) } : { id, result });
     else if (error) this.#send(pushedFailure(input, index, error));
     // Values are bounded for each list, but not for the many lists that one message could answer.
-    if (task.replyBytes >= fragmentBytes) this.#flush();
+    if (task.replyBytes >= largeBytes) this.#flush();
   }
 
   #send(reply: StreamReply): void {
@@ -110,9 +116,13 @@ export class Stream {
       message = encodeMessage(replies.map(({ id }) => ({ id, error })));
     }
     if (typeof message === 'string') return socket.send(message, this.#regulate);
-    const parts = totalLength(message) < fragmentBytes ? [Buffer.concat(message)] : message;
-    for (const [position, part] of parts.entries())
-      socket.send(part, { fin: position === parts.length - 1 }, this.#regulate);
+    const fragments = fragmentsOf(message);
+    for (const [position, fragment] of fragments.entries()) {
+      socket.send(fragment, { fin: position === fragments.length - 1 }, (error) => {
+        if (!error) discard(fragment);
+        this.#regulate();
+      });
+    }
   }
 
   /** Back-pressure: a caller that is ahead of its executor, or behind on its replies, is no longer read. */

@@ -58,12 +58,14 @@ export class Step implements DeviceStep {
   }
 }
 
+const emptyResult = (): Result => ({});
+
 /** One command, from its arrival to its outcome. */
 export class Task {
   steps: Step[] = [];
   unfinishedSteps = 0;
   /** Builds the result from what is known when it is called. */
-  report: () => Result = () => ({});
+  report: () => Result = emptyResult;
   result: Result | undefined;
   error: EagerError | undefined;
   settled = false;
@@ -116,7 +118,7 @@ export class Task {
   settle(): void {
     this.settled = true;
     this.steps = [];
-    this.report = () => ({});
+    this.report = emptyResult;
     this.onSettled(this);
   }
 }

@@ -1,11 +1,16 @@
 import type { AddressInfo } from 'node:net';
+import { setFlagsFromString } from 'node:v8';
 import { pino } from 'pino';
+import { keepFreedBuffers } from '../protocol/discard.js';
 import { Tenant } from '../runtime/tenant.js';
 import type { Config } from './config.js';
 
 /** Serves until SIGINT or SIGTERM. */
 export async function serve(config: Config): Promise<void> {
   const { host, port, engines, opTimeout, idleSeconds, limits, logLevel } = config;
+  keepFreedBuffers();
+  // The heap is small, and V8 counts buffers towards its growth, so by default each upload costs a full collection.
+  setFlagsFromString('--heap-growing-percent=300');
   const log = pino({ level: logLevel });
   const tenant = new Tenant({ engines, opTimeoutSeconds: opTimeout, idleSeconds, limits, log });
   try {

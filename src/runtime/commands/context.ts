@@ -17,7 +17,7 @@ import { Step, type Task } from '../task.js';
 import { ownExecutor, type Waiter } from '../turns.js';
 
 export interface ListOptions {
-  /** What `bytes` ranges in the commands point into. */
+  /** What `bytes` ranges in the commands point into. It is only lent, until the commands have settled. */
   payload?: Uint8Array | undefined;
   /** Whether the transport can carry results in the `bytes` encoding. */
   binary?: boolean;

@@ -5,6 +5,7 @@ import type { Socket } from 'node:net';
 import { fileURLToPath } from 'node:url';
 import { serialize } from 'node:v8';
 import type { Logger } from 'pino';
+import { discard, largeBytes } from '../../protocol/discard.js';
 import { EagerError } from '../../protocol/errors.js';
 import type { EngineSettings } from '../engine/programs.js';
 import * as wire from '../engine/wire.js';
@@ -26,9 +27,6 @@ const environment = {
   LD_LIBRARY_PATH: process.env.LD_LIBRARY_PATH,
   SystemRoot: process.env.SystemRoot,
   ORT_DISABLE_TELEMETRY: '1',
-  // Fresh pages cost more than most kernels, so glibc reuses buffers of up to 32 MiB, and keeps 64 MiB spare at most.
-  MALLOC_MMAP_THRESHOLD_: String(32 * 2 ** 20),
-  MALLOC_TRIM_THRESHOLD_: String(64 * 2 ** 20),
 };
 
 const graphTexts = new WeakMap<Graph, string>();
@@ -73,6 +71,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     replyPipe?.on('data', (chunk: Buffer) => {
       this.#lastSign = performance.now();
       reader.push(chunk);
+      discard(chunk);
     });
     // A broken pipe means a dead engine, which 'close' reports with its cause.
     for (const pipe of [requestPipe, replyPipe]) pipe?.on('error', () => this.#child.kill('SIGKILL'));
@@ -117,7 +116,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
 
   free(id: number, byteLength: number): void {
     if (this.#freed.push(id) === 1) this.#freeTimer.refresh();
-    if (byteLength >= wire.largeBytes) this.#flushSoon();
+    if (byteLength >= largeBytes) this.#flushSoon();
   }
 
   stop(): void {
@@ -132,7 +131,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     this.#graphNumbers.set(graph, (number = this.#graphNumbers.size));
     this.#requests.add({ kind: 'graph', number, text });
     // Many large graphs in one message could pass the longest string that V8 holds.
-    if (text.length >= wire.largeBytes) this.#requests.flush();
+    if (text.length >= largeBytes) this.#requests.flush();
     return number;
   }
 

@@ -1,6 +1,7 @@
 /** An engine: the child process that runs kernels. It ends when the server's end of its pipe closes. */
 import { writeSync } from 'node:fs';
 import { Socket, type SocketConstructorOpts } from 'node:net';
+import { keepFreedBuffers } from '../../protocol/discard.js';
 import type { EngineSettings } from './programs.js';
 import {
   greeting,
@@ -12,6 +13,8 @@ import {
   type Request,
 } from './wire.js';
 import { Worker } from './worker.js';
+
+keepFreedBuffers();
 
 // Writes block, so that a reply has left before the next kernel takes the thread.
 const replies = new MessageWriter<Reply>((bytes) => {

@@ -2,6 +2,7 @@
  * The pipe between the server and an engine. A message is two uint32 lengths, a JSON list of items, and the bytes of
  * the tensors in those items. A large tensor has a payload to itself, which its receiver keeps with no further copy.
  */
+import { largeBytes } from '../../protocol/discard.js';
 import type { Dtype } from '../../protocol/dtypes.js';
 import type { ErrorBody } from '../../protocol/errors.js';
 import { bytesOf, viewAs, type HostTensor, type Shape } from '../../protocol/tensor.js';
@@ -45,7 +46,6 @@ export interface Reply {
 export const greeting = 0;
 export const requestDescriptor = 3;
 export const replyDescriptor = 4;
-export const largeBytes = 64 * 1024;
 
 const headerBytes = 8;
 const noBytes = Buffer.alloc(0);

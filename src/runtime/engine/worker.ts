@@ -1,14 +1,17 @@
 /** An engine's queue of steps. It knows tensors by id, and nothing of names or sessions. */
 import { setImmediate } from 'node:timers/promises';
 import Denque from 'denque';
+import { discard } from '../../protocol/discard.js';
 import { publicError } from '../../protocol/errors.js';
 import { byteLengthOf, type HostTensor } from '../../protocol/tensor.js';
 import { Programs, type EngineSettings } from './programs.js';
-import { TensorStore } from './store.js';
 import { tensorFromWire, type MessageWriter, type Reply, type Request, type StepRequest } from './wire.js';
 
 /** How long the engine works before it reports progress and looks for frees and cancellations. */
 const sliceMilliseconds = 1;
+
+/** How long it stays awake after its last step. Waking a sleeping core costs several times what a small op does. */
+const pollMilliseconds = 0.3;
 
 interface Step {
   request: StepRequest;
@@ -17,7 +20,8 @@ interface Step {
 }
 
 export class Worker {
-  readonly #store = new TensorStore();
+  /** The resident tensors, by id. Each owns its buffer. */
+  readonly #tensors = new Map<number, HostTensor>();
   readonly #programs: Programs;
   readonly #graphTexts: string[] = [];
   readonly #lanes = new Map<number, Denque<Step>>();
@@ -26,6 +30,7 @@ export class Worker {
   /** Messages wait here, so that none takes effect in the middle of a step. */
   readonly #inbox = new Denque<[Request[], Buffer]>();
   #working = false;
+  #pollUntil = 0;
 
   constructor(
     settings: EngineSettings,
@@ -63,6 +68,14 @@ export class Worker {
     }
     this.replies.flush();
     this.#working = false;
+    const wasPolling = this.#pollUntil > 0;
+    this.#pollUntil = performance.now() + pollMilliseconds;
+    if (!wasPolling) void this.#poll();
+  }
+
+  async #poll(): Promise<void> {
+    while (performance.now() < this.#pollUntil) await setImmediate();
+    this.#pollUntil = 0;
   }
 
   #takeMessages(): void {
@@ -70,7 +83,7 @@ export class Worker {
       const [requests, payload] = message;
       for (const request of requests) {
         if (request.kind === 'graph') this.#graphTexts[request.number] = request.text;
-        else if (request.kind === 'free') for (const id of request.tensors) this.#store.free(id);
+        else if (request.kind === 'free') for (const id of request.tensors) this.#free(id);
         else if (request.kind === 'cancel') this.#cancel(request.lane);
         else this.#enqueue(request, payload);
       }
@@ -81,6 +94,12 @@ export class Worker {
     let steps = this.#lanes.get(request.lane);
     if (!steps) this.#lanes.set(request.lane, (steps = new Denque()));
     steps.push({ request, payload, graphText: request.kind === 'run' ? this.#graphTexts[request.graph] : undefined });
+  }
+
+  #free(id: number): void {
+    const data = this.#tensors.get(id)?.data;
+    this.#tensors.delete(id);
+    if (data && !Array.isArray(data)) discard(data);
   }
 
   #cancel(lane: number): void {
@@ -100,7 +119,7 @@ export class Worker {
       if (this.#halted.has(lane)) return this.replies.add({ id });
       if (request.kind === 'put') return this.#keep(id, [request.output], [tensorFromWire(request.tensor, payload)]);
 
-      const inputs = request.inputs.map((input) => this.#store.get(input)!);
+      const inputs = request.inputs.map((input) => this.#tensors.get(input)!);
       const outputs = this.#programs.run(graphText!, inputs);
       if (!(outputs instanceof Promise)) return this.#keep(id, request.outputs, outputs);
       return outputs.then(
@@ -113,14 +132,14 @@ export class Worker {
   }
 
   #read(id: number, input: number): void {
-    const value = this.#store.get(input);
+    const value = this.#tensors.get(input);
     if (value) this.replies.addWithTensor(value, (tensor) => ({ id, tensor }));
     else this.replies.add({ id });
   }
 
   #keep(id: number, ids: readonly number[], tensors: readonly HostTensor[]): void {
     const outputs = tensors.map((tensor, position) => {
-      this.#store.set(ids[position]!, tensor);
+      this.#tensors.set(ids[position]!, tensor);
       return { shape: tensor.shape, byteLength: byteLengthOf(tensor) };
     });
     this.replies.add({ id, outputs });
