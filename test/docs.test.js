@@ -1,0 +1,46 @@
+import { execFileSync } from 'node:child_process';
+import { readdirSync, readFileSync } from 'node:fs';
+import t from 'tap';
+import { commands } from '../dist/protocol/commands.js';
+import { httpStatuses, reasons } from '../dist/protocol/errors.js';
+import { serveOptions } from '../dist/server/config.js';
+import { serve } from './support.js';
+
+const root = new URL('..', import.meta.url);
+const page = (path) => readFileSync(new URL(path, root), 'utf8');
+const pages = ['README.md', ...readdirSync(new URL('docs', root)).map((name) => `docs/${name}`)];
+
+t.test('the manual names every command, code, reason and flag', async (t) => {
+  for (const [path, words] of [
+    ['docs/errors.md', [...Object.keys(httpStatuses), ...reasons]],
+    ['docs/server.md', serveOptions.map(({ long }) => long)],
+  ]) {
+    t.strictSame(
+      words.filter((word) => !page(path).includes(`\`${word}\``)),
+      [],
+    );
+  }
+  const manual = pages.map(page).join();
+  t.strictSame(
+    Object.keys(commands).filter((type) => !manual.includes(`\`${type}\``)),
+    [],
+  );
+});
+
+t.test("the manual's programs print what their comments say", async (t) => {
+  const server = await serve(t);
+  const programs = pages.flatMap((path) => [...page(path).matchAll(/```js\n(.*?)```/gs)].map(([, code]) => code));
+  t.ok(programs.length > 0);
+  for (const code of programs) {
+    const input = code.replaceAll('http://127.0.0.1:8080', server.url);
+    const printed = execFileSync(process.execPath, ['--input-type=module'], {
+      input,
+      cwd: root,
+      timeout: 30_000,
+      env: {},
+    });
+    t.equal(String(printed), [...code.matchAll(/console\.log.* \/\/ (.*\n)/g)].map(([, line]) => line).join(''));
+  }
+  const [, path, body, reply] = /curl localhost:8080(\S+) -d '(.*)'\n# (.*)/.exec(page('README.md'));
+  t.equal(String((await server.call('POST', path, body)).body), reply);
+});
