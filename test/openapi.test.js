@@ -51,16 +51,16 @@ type Missing = paths['/v1/operators'];
 `;
 
 t.test('/openapi.yaml is the committed document', async (t) => {
-  const { status, headers, bytes } = await server.call('GET', '/openapi.yaml');
+  const { status, headers, body } = await server.call('GET', '/openapi.yaml');
   t.equal(status, 200);
   t.match(headers.get('content-type'), /^application\/yaml/);
-  t.equal(String(bytes), readFileSync(new URL('../openapi.yaml', import.meta.url), 'utf8'));
+  t.equal(String(body), readFileSync(new URL('../openapi.yaml', import.meta.url), 'utf8'));
 });
 
 t.test('a client that openapi-typescript generates runs ops', async (t) => {
-  const { bytes } = await server.call('GET', '/openapi.yaml');
+  const { body } = await server.call('GET', '/openapi.yaml');
   const folder = t.testdir({ 'package.json': '{"type": "module"}', 'caller.ts': caller });
-  writeFileSync(join(folder, 'api.ts'), astToString(await generateTypes(bytes)));
+  writeFileSync(join(folder, 'api.ts'), astToString(await generateTypes(body)));
 
   const program = typescript.createProgram([join(folder, 'caller.ts')], {
     strict: true,
@@ -90,7 +90,7 @@ for (const path of ['/docs', '/docs/']) {
   t.test(`the server has every asset that ${path} refers to`, async (t) => {
     const page = await server.call('GET', path);
     t.equal(page.status, 200);
-    const references = [...String(page.bytes).matchAll(/\b(?:src|href)=["']([^"']+)/g)];
+    const references = [...String(page.body).matchAll(/\b(?:src|href)=["']([^"']+)/g)];
     const assets = references.map(([, reference]) => new URL(reference, server.url + path));
     for (const ending of ['.js', '.css']) {
       t.ok(
