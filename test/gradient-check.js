@@ -1,0 +1,197 @@
+/** Checks an operator's gradients against central differences, through a running server. */
+import { isFloat } from '../dist/protocol/dtypes.js';
+import { stringifyJson } from '../dist/protocol/json-output.js';
+
+const precisions = {
+  float32: { step: 2 ** -8, noise: 2 ** -20, tolerance: 5e-3, round: Math.fround },
+  float64: { step: 2 ** -17, noise: 2 ** -44, tolerance: 1e-6, round: (value) => value },
+};
+
+/** Seeded draws, for inputs and for property tests. */
+export function randomSource(seed) {
+  let state = seed * 7919 + 104729;
+  const next = () => (state = (state * 48271) % 2147483647) / 2147483647;
+  const integer = (least, most) => least + Math.floor(next() * (most - least + 1));
+  return {
+    next,
+    integer,
+    pick: (items) => items[integer(0, items.length - 1)],
+    /** A float tensor. `checkGradients` chooses its dtype. */
+    tensor: (shape, low = -1, high = 1) => ({
+      dtype: 'float64',
+      shape,
+      data: Array.from({ length: shape.reduce((count, size) => count * size, 1) }, () => low + (high - low) * next()),
+    }),
+  };
+}
+
+async function run(url, commands) {
+  const response = await fetch(`${url}/v1/run`, { method: 'POST', body: stringifyJson({ commands }) });
+  const { error, results } = await response.json();
+  if (error) throw Object.assign(new Error(error.message), error);
+  return results;
+}
+
+const isFloatTensor = (operand) => Boolean(operand?.dtype) && isFloat(operand.dtype);
+const withData = (tensor, data) => ({ dtype: tensor.dtype, shape: tensor.shape, data });
+
+/**
+ * A function under test is a list of commands from the tensors `inputs` to the names `outputs`. Its gradient is one
+ * too, with a cotangent for each output as further inputs, and that is how the same check reaches second order.
+ */
+function gradientOf({ inputs, sources, commands, outputs }, cotangents, tape) {
+  const seeds = outputs.map((name) => `cotangent of ${name}`);
+  const gradients = sources.map((name) => `${tape} gradient for ${name}`);
+  return {
+    inputs: { ...inputs, ...Object.fromEntries(seeds.map((name, position) => [name, cotangents[position]])) },
+    sources: [...sources, ...seeds],
+    outputs: gradients,
+    commands: [
+      { type: 'tape.start', name: tape, watch: sources },
+      ...commands,
+      {
+        type: 'tape.gradient',
+        tape,
+        targets: outputs,
+        sources,
+        outputGradients: seeds,
+        outputs: gradients,
+        unconnected: 'zeros',
+      },
+    ],
+  };
+}
+
+async function evaluate(url, { commands, outputs }, variants) {
+  const reads = outputs.map((name) => ({ type: 'read', name }));
+  const lists = variants.map((inputs) => {
+    const puts = Object.entries(inputs).map(([name, value]) => ({ type: 'put', name, value }));
+    const names = [...puts.map(({ name }) => name), ...commands.flatMap((command) => command.outputs ?? [])];
+    return [...puts, ...commands, ...reads, { type: 'release', names: names.filter(Boolean) }];
+  });
+  const results = await run(url, lists.flat());
+  return lists.map((list, index) => {
+    const end = (index + 1) * list.length - 1;
+    return results.slice(end - reads.length, end).map((tensor) => withData(tensor, tensor.data.map(Number)));
+  });
+}
+
+/** The slope of the weighted sum of the outputs from one point to another, and how much of it may be rounding. */
+function slope(from, to, cotangents, distance, noise) {
+  let [rise, size] = [0, 0];
+  for (const [position, { data: weights }] of cotangents.entries()) {
+    for (const [index, weight] of weights.entries()) {
+      const [before, after] = [from[position].data[index], to[position].data[index]];
+      if (!Object.is(before, after)) rise += weight * (after - before);
+      if (Number.isFinite(before)) size += (weight * before) ** 2;
+    }
+  }
+  return { value: rise / distance, doubt: (noise * (Math.sqrt(size) + 1)) / Math.abs(distance) };
+}
+
+async function checkOrder(url, subject, order, { random, samples, precision }) {
+  const { step, noise, tolerance, round } = precisions[precision];
+  const [center] = await evaluate(url, subject, [subject.inputs]);
+  const cotangents = center.map((output) => withData(output, random.tensor(output.shape).data.map(round)));
+  const gradient = gradientOf(subject, cotangents, `tape ${order}`);
+  const [analytic] = await evaluate(url, gradient, [gradient.inputs]);
+
+  const problems = [];
+  const probes = subject.sources.flatMap((name, position) => {
+    const [input, found] = [subject.inputs[name], analytic[position]];
+    if (found.dtype !== input.dtype || String(found.shape) !== String(input.shape)) {
+      problems.push(`order ${order}: the gradient for ${name} is ${found.dtype} [${found.shape}]`);
+      return [];
+    }
+    const count = input.data.length;
+    const indices =
+      count <= samples ? input.data.keys() : Array.from({ length: samples }, () => random.integer(0, count - 1));
+    return [...new Set(indices)]
+      .filter((index) => Number.isFinite(input.data[index]))
+      .map((index) => ({ name, index, at: input.data[index], found: found.data[index] }));
+  });
+  const moved = ({ at }, sign) => round(at + sign * step * Math.max(1, Math.abs(at) / 16));
+  const variants = probes.flatMap((probe) =>
+    [-1, 1].map((sign) => {
+      const input = subject.inputs[probe.name];
+      return { ...subject.inputs, [probe.name]: withData(input, input.data.with(probe.index, moved(probe, sign))) };
+    }),
+  );
+  const neighbours = await evaluate(url, subject, variants);
+
+  let compared = 0;
+  for (const [position, probe] of probes.entries()) {
+    const [left, right] = [-1, 1].map((sign, side) =>
+      slope(center, neighbours[2 * position + side], cotangents, moved(probe, sign) - probe.at, noise),
+    );
+    // Past the edge of the domain there is nothing to compare with.
+    if (!Number.isFinite(left.value + right.value)) continue;
+    compared++;
+    // Where the function is smooth this is the central difference and its error. At a kink it spans the subgradients.
+    const central = (left.value + right.value) / 2;
+    const margin = Math.abs(right.value - left.value) / 2 + left.doubt + tolerance * Math.abs(central);
+    if (!(Math.abs(probe.found - central) <= margin)) {
+      problems.push(
+        `order ${order}: ${probe.name}[${probe.index}] has ${probe.found}, and differences give ${central}`,
+      );
+    }
+  }
+  return { problems, compared, gradient };
+}
+
+/**
+ * Returns what is wrong, in first and second order, and how many derivatives were compared. It throws the server's
+ * error when there is no gradient.
+ *
+ * - `inputs`: tensors, bare operands and nulls. Float tensors are run as float64 where that has a kernel, and else as float32.
+ * - `constant`: the positions of float tensors that are neither differentiated nor converted.
+ * - `outputs`: how many to ask for, or a list with null for each one to skip.
+ * - `precision`: 'float32' for a float64 kernel that works in single precision inside.
+ */
+export async function checkGradients(url, { op, inputs, attrs, opset, outputs = 1, constant = [], ...options }) {
+  const names = (Array.isArray(outputs) ? outputs : new Array(outputs).fill(true)).map((wanted, at) =>
+    wanted ? `output ${at}` : null,
+  );
+  const isSource = (input, position) => isFloatTensor(input) && !constant.includes(position);
+
+  const subjectIn = async (dtype) => {
+    const sources = {};
+    const operands = inputs.map((input, position) => {
+      if (!isSource(input, position)) return input;
+      sources[`input ${position}`] = { ...input, dtype, data: input.data.map(precisions[dtype].round) };
+      return `input ${position}`;
+    });
+    const commands = [{ type: 'op', op, inputs: operands, attrs, opset, outputs: names }];
+    const subject = { inputs: sources, sources: Object.keys(sources), commands, outputs: names.filter(Boolean) };
+    const [values] = await evaluate(url, subject, [sources]);
+    const single = dtype === 'float32' || values.some((value) => value.dtype === 'float32');
+    return {
+      subject: { ...subject, outputs: subject.outputs.filter((_, position) => isFloat(values[position].dtype)) },
+      precision: options.precision ?? (single ? 'float32' : 'float64'),
+    };
+  };
+  const { subject, precision } = await subjectIn('float64').catch(() => subjectIn('float32'));
+  if (subject.outputs.length === 0 || subject.sources.length === 0) return { problems: [], compared: 0 };
+
+  const settings = { random: randomSource(options.seed ?? 1), samples: options.samples ?? 6, precision };
+  const first = await checkOrder(url, subject, 1, settings);
+  if (first.problems.length > 0) return first;
+  const second = await checkOrder(url, first.gradient, 2, { ...settings, samples: Math.ceil(settings.samples / 2) });
+  return { problems: second.problems, compared: first.compared + second.compared };
+}
+
+/** A tap test of a list of cases. One that has any elements must have had something to compare. */
+export function testGradients(t, server, title, cases) {
+  t.test(title, async (t) => {
+    for (const testCase of cases) {
+      const shapes = testCase.inputs.map((input) => (input?.shape ? `[${input.shape}]` : JSON.stringify(input)));
+      const label = `${testCase.op}(${shapes.join(', ')}) ${JSON.stringify(testCase.attrs ?? {})} ${testCase.opset ?? ''}`;
+      const outcome = await checkGradients(server.url, testCase).catch(({ message }) => ({ problems: [message] }));
+      const hasElements = testCase.inputs.some(
+        (input, at) => isFloatTensor(input) && input.data.length > 0 && !testCase.constant?.includes(at),
+      );
+      if (outcome.compared === 0 && hasElements) outcome.problems.push('nothing was compared');
+      t.strictSame(outcome.problems, [], label);
+    }
+  });
+}
