@@ -1,24 +1,15 @@
 /** Sends each one-operator case in a folder of ONNX's operator tests through the service, and checks the answers. */
-import { readFileSync } from 'node:fs';
-import { join, resolve } from 'node:path';
-import { Command } from 'commander';
 import { isFloat } from '../dist/protocol/dtypes.js';
 import { stringifyJson } from '../dist/protocol/json-output.js';
 import { decodeTensor, encodeTensor } from '../dist/protocol/tensor-json.js';
 import { formatShape, sameShape } from '../dist/protocol/tensor.js';
 import { elementsOf } from '../dist/protocol/values.js';
-import { caseNames, casesFolder, readCase } from './onnx-cases.js';
+import { caseCommand, readCase, selectedCases } from './onnx-cases.js';
 import { startServer } from './server-process.js';
 
-// npm runs scripts from the project's root, and says here where it was called from.
-const fromCaller = (path) => resolve(process.env.INIT_CWD ?? '.', path);
-
-const program = new Command('npm run conformance --')
-  .argument('<folder>', "a folder of ONNX's operator tests", fromCaller)
-  .option('--only <file>', 'run just the cases that this file names', fromCaller)
+const program = caseCommand('npm run conformance --')
   .option('--url <url>', 'use this running server, with the token in EAGERD_TOKEN, and start none')
   .parse();
-const folder = casesFolder(program.processedArgs[0]);
 const options = program.opts();
 
 /** ONNX's own tolerances. */
@@ -63,11 +54,10 @@ async function check(url, { op, opset, attrs, dataSets }) {
   return undefined;
 }
 
-const names = options.only ? readFileSync(options.only, 'utf8').match(/\S+/g) : caseNames(folder);
 const server = options.url ? undefined : await startServer([], { keepLogs: false });
 const counts = { passed: 0, failed: 0, skipped: 0 };
-for (const name of names) {
-  const testCase = readCase(join(folder, name));
+for (const { name, path } of selectedCases(program)) {
+  const testCase = readCase(path);
   const problem = testCase.skipped ? undefined : await check(options.url ?? server.url, testCase);
   if (problem) console.log(`FAIL ${name}: ${problem}`);
   counts[testCase.skipped ? 'skipped' : problem ? 'failed' : 'passed']++;

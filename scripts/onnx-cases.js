@@ -1,7 +1,8 @@
 /** Reads ONNX's operator tests: a folder for each case, with a model and sets of inputs and expected outputs. */
 import { existsSync, readdirSync, readFileSync } from 'node:fs';
-import { join } from 'node:path';
+import { join, resolve } from 'node:path';
 import { fromBinary } from '@bufbuild/protobuf';
+import { Command } from 'commander';
 import { AttributeProto_AttributeType as AttributeType, ModelProtoSchema, TensorProtoSchema } from 'onnx-buf';
 import { dtypeOfOnnxNumber, storage } from '../dist/protocol/dtypes.js';
 import { encodeTensor } from '../dist/protocol/tensor-json.js';
@@ -43,13 +44,20 @@ function whySkipped({ node, input, output }) {
   return [...input, ...output].every(isTensor) ? undefined : 'a type that is not one of the dtypes';
 }
 
-export function caseNames(folder) {
-  return readdirSync(folder).filter((name) => existsSync(join(folder, name, 'model.onnx')));
+/** A command line that chooses cases. npm runs scripts from the project's root, and says where it was called from. */
+export function caseCommand(name) {
+  const fromCaller = (path) => resolve(process.env.INIT_CWD ?? '.', path);
+  return new Command(name)
+    .argument('<folder>', "a folder of ONNX's operator tests, or the one above it", fromCaller)
+    .option('--only <file>', 'run just the cases that this file names', fromCaller);
 }
 
-/** The folder that holds the cases, given it or the one above it. */
-export function casesFolder(folder) {
-  return existsSync(join(folder, 'node')) ? join(folder, 'node') : folder;
+export function selectedCases(command) {
+  const [[given], { only }] = [command.processedArgs, command.opts()];
+  const folder = existsSync(join(given, 'node')) ? join(given, 'node') : given;
+  const isCase = (name) => existsSync(join(folder, name, 'model.onnx'));
+  const names = only ? readFileSync(only, 'utf8').match(/\S+/g) : readdirSync(folder).filter(isCase);
+  return names.map((name) => ({ name, path: join(folder, name) }));
 }
 
 export function readCase(folder) {

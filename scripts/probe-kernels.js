@@ -110,7 +110,7 @@ export async function probeKernels() {
   const table = {};
   for (const versions of operators.values()) {
     for (const [index, signature] of versions.entries()) {
-      if (signature.deprecated || whyUnsupported(signature)) continue;
+      if (signature.deprecated || signature.domain === 'eagerd' || whyUnsupported(signature)) continue;
       const variables = Object.keys(signature.types).filter((variable) => signature.types[variable].length > 1);
       const families = [];
       for (const types of allBindings(signature)) {

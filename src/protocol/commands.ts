@@ -1,7 +1,7 @@
 /** Every command and its result. Types, validation and the OpenAPI document all come from here. */
 import { z } from 'zod';
 import { maximumOperands } from './limits.js';
-import { dtype, encoding, error, handle, name, operand, size, tensorOutput } from './schemas.js';
+import { dtype, encoding, error, handle, name, operand, size, tensorOutput, variableShape } from './schemas.js';
 
 export const commandId = z.union([z.number(), z.string().max(1024), z.bigint()]);
 export type CommandId = z.infer<typeof commandId>;
@@ -15,6 +15,13 @@ export const inFlightLimit = z
 const device = z.string().max(256).nullish().describe('A full or partial device name, such as "CPU:0".');
 const replace = z.boolean().nullish().describe('Binds the names even when they are in use.');
 const fetch = z.union([z.boolean(), encoding]).nullish().describe('Waits, and returns the values with the handles.');
+const names = z.array(name).max(maximumOperands);
+const operands = z.array(operand.nullable()).max(maximumOperands);
+const fraction = z.number().nonnegative().lt(1);
+const outputs = z
+  .union([z.array(name.nullable()).min(1).max(maximumOperands), z.int().min(1).max(maximumOperands)])
+  .nullish()
+  .describe('Names, of which null skips an output, or a count.');
 
 function command<Type extends string, Fields extends z.ZodRawShape>(type: Type, description: string, fields: Fields) {
   const id = type.replace(/(?:^|\.)(\w)/g, (_, letter: string) => letter.toUpperCase()) + 'Command';
@@ -38,12 +45,9 @@ export const commands = {
   }),
   op: command('op', 'Runs an ONNX operator.', {
     op: name,
-    inputs: z.array(operand.nullable()).max(maximumOperands).nullish().describe('null skips an optional input.'),
+    inputs: operands.nullish().describe('null skips an optional input.'),
     attrs: z.record(z.string(), z.unknown()).nullish().describe("The operator's attributes, by ONNX's names."),
-    outputs: z
-      .union([z.array(name.nullable()).min(1).max(maximumOperands), z.int().min(1).max(maximumOperands)])
-      .nullish()
-      .describe('Names, of which null skips an output, or a count.'),
+    outputs,
     opset: z.int().min(1).nullish().describe('The opset that gives the operator its meaning. The default is 26.'),
     device,
     fetch,
@@ -61,6 +65,57 @@ export const commands = {
   }),
   'executor.clear': command('executor.clear', 'Lets a halted executor run again.', {}),
   'executor.cancel': command('executor.cancel', "Drops the executor's unfinished commands.", {}),
+  'variable.create': command('variable.create', 'Makes a variable, or attaches to a shared one.', {
+    name,
+    value: operand.nullish().describe('The first value. A shared variable that exists keeps its own.'),
+    dtype: dtype.nullish().describe('The dtype of a bare value.'),
+    shape: variableShape.nullish(),
+    shared: name.nullish().describe('A name by which other sessions can attach to it.'),
+    device,
+    replace,
+  }),
+  'variable.assign': command('variable.assign', 'Changes a variable.', {
+    name,
+    value: operand,
+    mode: z.enum(['set', 'add', 'sub', 'append']).nullish(),
+    indices: operand.nullish().describe('The rows to change. Left out, it is the whole variable.'),
+  }),
+  'optimizer.step': command('optimizer.step', "Updates variables from their gradients, as PyTorch's optimisers do.", {
+    kind: z.enum(['sgd', 'adam', 'adamw']),
+    variables: z.array(name).max(maximumOperands),
+    gradients: operands.describe('One for each variable. null leaves that variable alone.'),
+    learningRate: operand,
+    state: z.string().max(128).nullish().describe('A prefix for the variables that hold its state.'),
+    clipNorm: z
+      .number()
+      .positive()
+      .nullish()
+      .describe('Scales the gradients down, when their joint norm is above this.'),
+    weightDecay: z.number().nonnegative().nullish().describe('By default 0, and 0.01 for adamw.'),
+    momentum: z.number().nonnegative().nullish().describe('For sgd. By default 0.'),
+    nesterov: z.boolean().nullish().describe('For sgd with momentum.'),
+    beta1: fraction.nullish().describe('For adam and adamw. By default 0.9.'),
+    beta2: fraction.nullish().describe('For adam and adamw. By default 0.999.'),
+    epsilon: z.number().nonnegative().nullish().describe('For adam and adamw. By default 1e-8.'),
+  }),
+  'tape.start': command('tape.start', 'Starts recording the ops that watched values flow into.', {
+    name,
+    watch: names.nullish().describe('Tensors to watch. Variables are watched when they are read.'),
+    persistent: z.boolean().nullish().describe('Lets the tape give more than one gradient.'),
+    replace,
+  }),
+  'tape.watch': command('tape.watch', 'Watches tensors from now on.', { tape: name, names }),
+  'tape.stop': command('tape.stop', 'Stops recording.', { tape: name }),
+  'tape.gradient': command('tape.gradient', "Differentiates the targets' sum with respect to each source.", {
+    tape: name,
+    targets: names.min(1),
+    sources: names.min(1),
+    outputs,
+    outputGradients: operands.nullish().describe('One for each target, in its shape. The default is ones.'),
+    unconnected: z.enum(['null', 'zeros']).nullish().describe('What a source gets when it leads to no target.'),
+    fetch,
+    replace,
+  }),
 };
 
 const empty = z.object({}).meta({ id: 'Empty' });
@@ -75,9 +130,11 @@ const description = handle
   })
   .meta({ id: 'Description' });
 
+const handles = z.object({ outputs: z.array(handle.nullable()) }).meta({ id: 'Outputs' });
+
 export const results = {
   put: handle,
-  op: z.object({ outputs: z.array(handle.nullable()) }).meta({ id: 'Outputs' }),
+  op: handles,
   read: tensorOutput,
   describe: description,
   release: empty,
@@ -85,6 +142,15 @@ export const results = {
   'executor.create': empty,
   'executor.clear': empty,
   'executor.cancel': empty,
+  'variable.create': handle
+    .extend({ created: z.boolean().describe('False when it attached.') })
+    .meta({ id: 'Created' }),
+  'variable.assign': empty,
+  'optimizer.step': empty,
+  'tape.start': empty,
+  'tape.watch': empty,
+  'tape.stop': empty,
+  'tape.gradient': handles,
 } satisfies Record<CommandType, z.ZodType>;
 
 export type CommandType = keyof typeof commands;

@@ -7,6 +7,7 @@ export const defaultLimits = {
   uploadBytes: GiB,
   tensorBytes: 2 * GiB,
   sessionBytes: 16 * GiB,
+  sharedBytes: 16 * GiB,
   commands: 100_000,
   names: 1_000_000,
   sessions: 4096,

@@ -19,6 +19,9 @@ export const operatorDescription = z
     versions: z.array(z.int()).describe('The opsets at which its form changed.'),
     deprecated: z.boolean(),
     supported: z.boolean().describe('Whether this server can run it with any dtype at all.'),
+    gradient: z
+      .enum(['rule', 'flat', 'none', 'missing'])
+      .describe('It has a rule; its gradient is zero; no float flows through it; or it lacks a rule.'),
     inputs: z.array(parameter),
     outputs: z.array(parameter),
     attributes: z.array(

@@ -10,6 +10,7 @@ export const name = z.string().min(1).max(maximumNameLength);
 export const size = z.int().nonnegative();
 export const dtype = z.enum(dtypes as [Dtype, ...Dtype[]]).meta({ id: 'Dtype' });
 export const shape = z.array(size).max(maximumRank);
+export const variableShape = z.array(size.nullable()).max(maximumRank).describe('null is a size that may change.');
 export const encoding = z.enum(['data', 'base64', 'bytes']).meta({ id: 'Encoding' });
 export type Encoding = z.infer<typeof encoding>;
 

@@ -53,6 +53,10 @@ export function byteLengthOf({ data }: HostTensor): number {
   return Array.isArray(data) ? data.reduce((total, text) => total + Buffer.byteLength(text), 0) : data.byteLength;
 }
 
+export function copyOf(tensor: HostTensor): HostTensor {
+  return { ...tensor, data: tensor.data.slice() };
+}
+
 export function bytesOf(data: FixedData): Uint8Array<ArrayBuffer> {
   return new Uint8Array(data.buffer as ArrayBuffer, data.byteOffset, data.byteLength);
 }

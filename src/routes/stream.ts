@@ -9,7 +9,6 @@ import { isRecord } from '../protocol/validate.js';
 import type { CommandList } from '../runtime/command-list.js';
 import type { Session } from '../runtime/session.js';
 import type { Task } from '../runtime/task.js';
-import { namesWritten } from '../runtime/turns.js';
 import { tooMuchJson } from './bodies.js';
 
 /** The socket is not read while this much of what came in is unfinished, or of what goes out is unsent. */
@@ -142,7 +141,9 @@ function idOf(command: unknown): StreamReply['id'] {
 function pushedFailure(command: unknown, index: number, error: EagerError): StreamReply {
   if (!isRecord(command) || typeof command.type !== 'string') return { error: error.toBody(index) };
   const type = command.type.slice(0, 64);
-  const names = namesWritten(command);
+  const given =
+    command.outputs ?? (type === 'release' ? command.names : type !== 'read' && type !== 'describe' && command.name);
+  const names = [given].flat().filter((name) => typeof name === 'string');
   const context = `The ${quote(type)} command${names.length > 0 ? ` for ${names.slice(0, 8).map(quote).join(', ')}` : ''}`;
   return {
     error: error.within(`${context} failed`).toBody(index),

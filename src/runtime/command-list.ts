@@ -2,7 +2,7 @@
 import type { Command } from '../protocol/commands.js';
 import type { EagerError } from '../protocol/errors.js';
 import { parseCommand } from '../protocol/validate.js';
-import { ListContext, type ListOptions } from './commands/context.js';
+import { ListContext, type Context, type ListOptions, type Report } from './commands/context.js';
 import { actsOnArrival, handle } from './commands/index.js';
 import type { Executor } from './executor.js';
 import type { Session } from './session.js';
@@ -101,7 +101,8 @@ export class CommandList implements Waiter {
         executor.onRoom = undefined;
         if (this.#stop) break;
       }
-      this.#acceptCommand(command, task, (current = executor));
+      const waiting = this.#acceptCommand(command, task, (current = executor));
+      if (waiting) await waiting;
     }
     this.#context.names.end();
 
@@ -132,35 +133,68 @@ export class CommandList implements Waiter {
 
   #acceptControl(command: Command, task: Task): void {
     try {
-      task.result = handle(command, this.#context.for(task, this.#context.executorNamed(executorOf(command))))();
+      const context = this.#context.for(task, this.#context.executorNamed(executorOf(command)), undefined);
+      task.result = (handle(command, context) as Report)();
     } catch (error) {
       return this.#refuse(task, this.session.toPublicError(error));
     }
     task.settle();
   }
 
-  #acceptCommand(command: Command, task: Task, executor: Executor): void {
+  /** Returns a promise only when the command's handler has to wait. */
+  #acceptCommand(command: Command, task: Task, executor: Executor): Promise<void> | undefined {
     const halt = executor.async ? (executor.halt ?? this.#failure) : undefined;
+    const context = this.#context.for(task, executor, halt);
+    let report;
     try {
-      task.report = handle(command, this.#context.for(task, executor));
-      for (const { inputFailure } of halt && task.computes ? [] : task.steps) if (inputFailure) throw inputFailure;
-    } catch (thrown) {
-      const error = this.session.toPublicError(thrown);
-      if (executor.async) return this.#refuse(task, error);
+      report = handle(command, context);
+    } catch (error) {
+      return void this.#enqueue(context, undefined, error);
+    }
+    if (!(report instanceof Promise)) return void this.#enqueue(context, report);
+    return report.then(
+      (ready) => this.#enqueue(context, ready),
+      (error: unknown) => this.#enqueue(context, undefined, error),
+    );
+  }
+
+  #enqueue(context: Context, report: Report | undefined, thrown?: unknown): void {
+    const { task, executor } = context;
+    // The executor may have failed while the handler was waiting.
+    const halt = context.halt ?? executor.halt;
+    context.end();
+    if (task.settled) return task.commitBookkeeping();
+
+    const started = task.enqueuedSteps !== undefined;
+    const error = report ? this.#lostInput(task, halt) : this.session.toPublicError(thrown);
+    if (report) task.report = report;
+    if (error && started) {
+      // Some of its steps are with the device, so it fails as a command that ran.
+      task.fail(error);
+      task.halts = true;
+    } else if (error && executor.async && !(halt && error.code === 'ABORTED')) {
+      return this.#refuse(task, error);
+    } else if (error) {
       task.revert(error);
       task.fail(error);
-      this.#stop = aborted(error);
     }
+    if (error && !executor.async) this.#stop = aborted(error);
 
     // Names on an asynchronous executor do not depend on how soon a failure was noticed.
-    if (executor.async) task.commit();
-    if (halt && task.computes) {
+    if (executor.async) task.commitBookkeeping();
+    if (halt && task.computes && !started) {
       task.revert(aborted(halt));
       return task.settle();
     }
-    if (task.waits || !executor.async || this.options.waitForAll) this.#awaited.add(task);
+    if (task.waits || error || !executor.async || this.options.waitForAll) this.#awaited.add(task);
     else if (task.computes) this.deferred = true;
     executor.enqueue(task);
+  }
+
+  /** An input that is known to have failed refuses a command, unless a halt is about to abort it anyway. */
+  #lostInput(task: Task, halt: EagerError | undefined): EagerError | undefined {
+    if (halt && task.computes) return undefined;
+    return task.steps.find((step) => !step.dispatched && step.inputFailure)?.inputFailure;
   }
 
   #refuse(task: Task, error: EagerError): void {

@@ -33,10 +33,15 @@ export class Executor {
     return this.#tasks.length >= this.inFlightLimit;
   }
 
+  /** A command whose handler has to wait is enqueued again each time that it has more steps. */
   enqueue(task: Task): void {
+    if (task.enqueuedSteps === undefined) this.#tasks.push(task);
     task.onProgress = this.#advance;
-    this.#tasks.push(task);
-    for (const step of task.steps) this.#held.push(step);
+    task.caughtUp = false;
+    for (let position = task.enqueuedSteps ?? 0; position < task.steps.length; position++) {
+      this.#held.push(task.steps[position]!);
+    }
+    task.enqueuedSteps = task.steps.length;
     this.#advance();
   }
 
@@ -93,8 +98,16 @@ export class Executor {
   #settleFirst(): boolean {
     const task = this.#tasks.peekFront();
     if (!task || (task.unfinishedSteps > 0 && !task.error)) return false;
+    if (task.wakeHandler && !task.error) {
+      task.caughtUp = true;
+      task.wakeHandler();
+      return false;
+    }
     try {
-      if (!task.error) task.result = task.report();
+      if (!task.error) {
+        task.runChecks();
+        task.result = task.report();
+      }
     } catch (error) {
       task.fail(this.toPublicError(error));
     }

@@ -1,17 +1,29 @@
 import type { Dtype } from '../protocol/dtypes.js';
 import type { EagerError } from '../protocol/errors.js';
-import type { Shape } from '../protocol/tensor.js';
+import type { HostTensor, Shape } from '../protocol/tensor.js';
 import type { Device, Incarnation } from './devices/device.js';
 import type { TensorFacts } from './engine/wire.js';
 
 let nextId = 1;
 
-/** An immutable tensor on a device, which may not have been computed yet. It is freed with its last reference. */
+export interface Watcher {
+  /** No command can name the tensor any more. */
+  unclaimed(handle: Handle): void;
+}
+
+/**
+ * An immutable tensor on a device, which may not have been computed yet. It is freed with its last reference. A claim is
+ * a reference through which a command can still reach it, such as a name. A pin only keeps its bytes.
+ */
 export class Handle {
   static readonly noun = 'a tensor';
   readonly id = nextId++;
   shape: Shape | undefined;
   byteLength: number | undefined;
+  /** Its values, where the server happens to know them: the sizes and axes that shapes follow from. */
+  constant: HostTensor | undefined;
+  claims = 0;
+  watchers: Set<Watcher> | undefined;
   /** The lane that was sent the step that makes it. Later steps in that lane need not wait for it. */
   lane: number | undefined;
   /** Whether the command that was to make it never ran, and so may be sent again just as it was. */
@@ -36,19 +48,30 @@ export class Handle {
     return this.byteLength === undefined ? 'pending' : 'ready';
   }
 
-  retain(): this {
+  claim(): this {
+    this.claims++;
+    return this.pin();
+  }
+
+  /** Gives up a claim. */
+  release(): void {
+    if (--this.claims === 0 && this.watchers) for (const watcher of this.watchers) watcher.unclaimed(this);
+    this.unpin();
+  }
+
+  pin(): this {
     this.#references++;
     return this;
   }
 
-  release(): void {
+  unpin(): void {
     if (--this.#references > 0 || !this.#home || this.#home.failure) return;
     this.#home.tensors--;
     this.#home.bytes -= this.byteLength ?? 0;
     this.device.free(this.id, this.byteLength ?? 0);
   }
 
-  dispatched(lane: number): void {
+  dispatched(lane?: number): void {
     this.lane = lane;
     this.#home = this.device.incarnation;
     this.#home.tensors++;
@@ -78,3 +101,6 @@ export class Handle {
     if (waiters) for (const waiter of waiters) waiter();
   }
 }
+
+/** What can be told of a tensor without its values. */
+export type Summary = Pick<Handle, 'dtype' | 'shape' | 'device' | 'byteLength' | 'state' | 'failure'>;

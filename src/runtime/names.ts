@@ -11,8 +11,13 @@ export interface Resource {
 
 export interface Kind<Instance extends Resource> {
   readonly noun: string;
-  new (...parameters: never[]): Instance;
+  /** What else may have become of one whose name is unknown. */
+  readonly hint?: string;
+  readonly prototype: Instance;
+  [Symbol.hasInstance](value: unknown): boolean;
 }
+
+type Journal = Pick<Task, 'record'>;
 
 export type Namespace = Map<string, Resource>;
 
@@ -32,10 +37,10 @@ export class Names {
 
   get<Instance extends Resource>(name: string, kind: Kind<Instance>): Instance {
     const resource = this.find(name);
-    if (resource instanceof kind) return resource;
+    if (resource instanceof kind) return resource as Instance;
     if (resource)
-      throw invalid(`${quote(name)} is ${(resource.constructor as Kind<Resource>).noun}, not ${kind.noun}.`);
-    const hint = isListName(name) ? ' A name that begins with $ ends with its list of commands.' : '';
+      throw invalid(`${quote(name)} is ${(resource.constructor as unknown as Kind<Resource>).noun}, not ${kind.noun}.`);
+    const hint = isListName(name) ? ' A name that begins with $ ends with its list of commands.' : (kind.hint ?? '');
     throw new EagerError('NOT_FOUND', `Nothing is named ${quote(name)}, where ${kind.noun} is needed.${hint}`, {
       reason: 'NAME_UNKNOWN',
       subject: name,
@@ -43,12 +48,19 @@ export class Names {
   }
 
   /** Takes over one reference to `resource`, and gives it back if the name cannot be bound. */
-  bind(task: Task, name: string, resource: Resource, replace: boolean | null | undefined): void {
-    const previous = this.find(name);
-    if (previous ? replace || previous.abandoned : this.#namespaceOf(name).size < this.limit) {
-      return this.#set(task, name, resource);
+  bind(journal: Journal, name: string, resource: Resource, replace: boolean | null | undefined): void {
+    try {
+      this.checkFree(name, replace);
+    } catch (error) {
+      resource.release();
+      throw error;
     }
-    resource.release();
+    this.#set(journal, name, resource);
+  }
+
+  checkFree(name: string, replace: boolean | null | undefined): void {
+    const previous = this.find(name);
+    if (previous ? replace || previous.abandoned : this.#namespaceOf(name).size < this.limit) return;
     if (!previous) throw exhausted(`A session may hold ${this.limit} names (--max-names). Release some.`);
     throw new EagerError('ALREADY_EXISTS', `The name ${quote(name)} is in use. Release it, or set "replace": true.`, {
       reason: 'NAME_IN_USE',
@@ -56,8 +68,8 @@ export class Names {
     });
   }
 
-  unbind(task: Task, name: string): void {
-    if (this.find(name)) this.#set(task, name, undefined);
+  unbind(journal: Journal, name: string): void {
+    if (this.find(name)) this.#set(journal, name, undefined);
   }
 
   /** Frees the names that belong to the list. */
@@ -67,12 +79,12 @@ export class Names {
   }
 
   /** What the name stood for stays alive until the command commits, so that a failure can give it back. */
-  #set(task: Task, name: string, resource: Resource | undefined): void {
+  #set(journal: Journal, name: string, resource: Resource | undefined): void {
     const namespace = this.#namespaceOf(name);
     const previous = namespace.get(name);
     assign(namespace, name, resource);
     if (namespace === this.#local) return previous?.release();
-    task.record({
+    journal.record({
       commit: () => previous?.release(),
       undo() {
         // A command on another executor may have taken the name over since.

@@ -2,6 +2,7 @@ import type { Logger } from 'pino';
 import { EagerError, exhausted, publicError } from '../protocol/errors.js';
 import type { Limits } from '../protocol/limits.js';
 import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
+import type { Tape } from './autodiff/tape.js';
 import { CommandList, type ListObserver } from './command-list.js';
 import type { ListOptions } from './commands/context.js';
 import type { Device } from './devices/device.js';
@@ -9,11 +10,13 @@ import { Draws } from './draws.js';
 import { defaultInFlightLimit, Executor } from './executor.js';
 import type { Namespace } from './names.js';
 import { ownExecutor, Turns } from './turns.js';
+import type { SharedVariables } from './variables/shared.js';
 
 export interface SessionSetup {
   id: string;
   options: SessionOptions & { idleSeconds: number };
   devices: readonly [Device, ...Device[]];
+  sharedVariables: SharedVariables;
   limits: Limits;
   log: Logger;
   onIdle?: () => void;
@@ -26,6 +29,8 @@ export class Session {
   readonly limits: Limits;
   readonly log: Logger;
   readonly namespace: Namespace = new Map();
+  readonly tapes = new Set<Tape>();
+  readonly sharedVariables: SharedVariables;
   readonly turns = new Turns();
   readonly executor: Executor;
   readonly draws: Draws;
@@ -38,9 +43,10 @@ export class Session {
   #closed: EagerError | undefined;
   #nameCount = 0;
 
-  constructor({ id, options, devices, limits, log, onIdle }: SessionSetup) {
+  constructor({ id, options, devices, sharedVariables, limits, log, onIdle }: SessionSetup) {
     this.id = id;
     this.devices = devices;
+    this.sharedVariables = sharedVariables;
     this.limits = limits;
     this.log = log;
     this.#options = options;
@@ -49,6 +55,10 @@ export class Session {
     // Whatever keeps the session busy starts the timer again when it ends.
     const expire = (): void => void (this.#lists.size + this.#holders.size === 0 && onIdle?.());
     this.#idleTimer = onIdle && setTimeout(expire, options.idleSeconds * 1000).unref();
+  }
+
+  get closed(): boolean {
+    return this.#closed !== undefined;
   }
 
   get bytes(): number {

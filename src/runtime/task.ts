@@ -10,6 +10,12 @@ export interface Change {
   undo(): void;
 }
 
+export interface StepObserver {
+  /** Puts the device's error into the caller's terms. */
+  explain(error: EagerError): EagerError;
+  succeeded(): void;
+}
+
 /** One piece of a command's work for a device. It keeps its inputs and outputs alive until the device has answered. */
 export class Step implements DeviceStep {
   /** What a read brought back. */
@@ -22,10 +28,10 @@ export class Step implements DeviceStep {
     readonly work: Work,
     readonly inputs: readonly Handle[],
     readonly outputs: readonly Handle[],
-    private readonly explain?: (error: EagerError) => EagerError,
+    private readonly observer?: StepObserver,
   ) {
-    for (const handle of inputs) handle.retain();
-    for (const handle of outputs) handle.retain();
+    for (const handle of inputs) handle.pin();
+    for (const handle of outputs) handle.pin();
     task.steps.push(this);
     task.unfinishedSteps++;
   }
@@ -40,17 +46,19 @@ export class Step implements DeviceStep {
 
   finish({ outputs, value, error }: Outcome): void {
     const { task } = this;
-    if (outputs) for (const [position, facts] of outputs.entries()) this.outputs[position]!.resolve(facts);
-    else if (value) this.value = task.settled ? undefined : value;
-    else if (!task.error) task.fail(error ? (this.explain?.(error) ?? error) : this.#whyDropped(), this);
+    if (outputs) {
+      for (const [position, facts] of outputs.entries()) this.outputs[position]!.resolve(facts);
+      this.observer?.succeeded();
+    } else if (value) this.value = task.settled ? undefined : value;
+    else if (!task.error) task.fail(error ? (this.observer?.explain(error) ?? error) : this.#whyDropped(), this);
     this.letGo();
     task.unfinishedSteps--;
     task.onProgress?.();
   }
 
   letGo(): void {
-    for (const handle of this.inputs) handle.release();
-    for (const handle of this.outputs) handle.release();
+    for (const handle of this.inputs) handle.unpin();
+    for (const handle of this.outputs) handle.unpin();
   }
 
   #whyDropped(): EagerError {
@@ -78,7 +86,16 @@ export class Task {
   /** How many bytes of values its result holds. */
   replyBytes = 0;
   onProgress: (() => void) | undefined;
+  /** How many of its steps its executor has been given, once it has been enqueued at all. */
+  enqueuedSteps: number | undefined;
+  /** Set while its handler is waiting, and may add more steps. Called whenever there may be news for it. */
+  wakeHandler: (() => void) | undefined;
+  /** Whether it is first in its executor's queue, with every step so far done. */
+  caughtUp = false;
+  /** Checks that had to be put off until its steps have run. */
+  checks: (() => void)[] | undefined;
   #changes: Change[] = [];
+  #effects: Change[] | undefined;
 
   constructor(
     readonly index: number,
@@ -87,19 +104,34 @@ export class Task {
     private readonly onSettled: (task: Task) => void,
   ) {}
 
+  /** For bookkeeping, such as names, which an asynchronous executor makes final on acceptance. */
   record(change: Change): void {
     this.#changes.push(change);
   }
 
-  fail(error: EagerError, step?: Step): void {
-    this.error = error;
-    this.halts = step !== undefined && step.work.kind !== 'read';
+  /** For an effect, which stands only if this command and everything before it succeed. */
+  recordEffect(change: Change): void {
+    (this.#effects ??= []).push(change);
   }
 
-  /** Makes the changes so far final, whatever becomes of the command. */
-  commit(): void {
+  fail(error: EagerError, step?: Step): void {
+    this.error = error;
+    // Later commands were accepted on the strength of its effects, and of its passing its checks.
+    this.halts = step ? step.work.kind !== 'read' : Boolean(this.#effects ?? this.checks);
+  }
+
+  runChecks(): void {
+    if (this.checks) for (const check of this.checks.splice(0)) check();
+  }
+
+  commitBookkeeping(): void {
     for (const change of this.#changes) change.commit();
-    this.#changes = [];
+    this.#changes.length = 0;
+  }
+
+  commit(): void {
+    this.commitBookkeeping();
+    if (this.#effects) for (const effect of this.#effects.splice(0)) effect.commit();
   }
 
   /** Takes back what the command did, and fails what it was to make. Later commands must be reverted first. */
@@ -107,8 +139,7 @@ export class Task {
     this.error = error;
     const { steps } = this;
     this.steps = [];
-    for (const change of this.#changes.reverse()) change.undo();
-    this.#changes = [];
+    for (const change of [...this.#changes.splice(0), ...(this.#effects?.splice(0) ?? [])].reverse()) change.undo();
     for (const step of steps) {
       for (const output of step.outputs) output.fail(error);
       if (!step.dispatched) step.letGo();
@@ -119,6 +150,7 @@ export class Task {
     this.settled = true;
     this.steps = [];
     this.report = emptyResult;
+    this.wakeHandler?.();
     this.onSettled(this);
   }
 }

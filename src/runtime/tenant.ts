@@ -8,6 +8,7 @@ import { usableCores } from './devices/cores.js';
 import { EnginePool, type Purpose } from './devices/engine-pool.js';
 import { cpuName, LocalDevice } from './devices/local-device.js';
 import { Session } from './session.js';
+import { SharedVariables } from './variables/shared.js';
 
 export interface TenantOptions {
   engines: number;
@@ -27,15 +28,17 @@ const closings = {
   SESSION_EXPIRED: 'The session expired, after its idleSeconds with no use and no open socket.',
 } as const;
 
-/** Everything that one group of callers shares: sessions and engines. */
+/** Everything that one group of callers shares: sessions, variables and engines. */
 export class Tenant {
   readonly engines: EnginePool;
+  readonly variables: SharedVariables;
   readonly #sessions = new Map<string, Session>();
   readonly #ended = new LRUCache<string, keyof typeof closings>({ maxSize: 65_536, sizeCalculation: () => 1 });
 
   constructor(private readonly options: TenantOptions) {
     const { engines, opTimeoutSeconds, limits, log } = options;
     const { engines: maximumEngines, tensorBytes } = limits;
+    this.variables = new SharedVariables(limits);
     this.engines = new EnginePool({
       engines,
       maximumEngines,
@@ -97,7 +100,7 @@ export class Tenant {
   #newSession(id: string, given: SessionOptions, purpose: Purpose, log: Logger, onIdle?: () => void): Session {
     const options = { ...given, idleSeconds: given.idleSeconds ?? this.options.idleSeconds };
     const devices = [new LocalDevice(this.engines, purpose)] as const;
-    return new Session({ id, options, devices, limits: this.limits, log, onIdle });
+    return new Session({ id, options, devices, sharedVariables: this.variables, limits: this.limits, log, onIdle });
   }
 
   #whyMissing(id: string): EagerError {

@@ -111,23 +111,27 @@ function usesOf(waiter: Waiter): Uses {
     new Set(names.filter((name) => typeof name === 'string').filter((name) => !isListName(name)));
   const { commands } = waiter;
   found = {
-    read: shared(commands.flatMap((command) => [command.executor, ...namesRead(command)])),
+    read: shared(commands.flatMap(namesRead)),
     written: shared(commands.flatMap(namesWritten)),
   };
   uses.set(waiter, found);
   return found;
 }
 
-/** These may hold operands that are not names, too. */
+/** Every field that may hold a name is read, since a needless wait does no harm. Some hold other things too. */
 function namesRead(command: Command): unknown[] {
-  if (command.type === 'read' || command.type === 'describe') return [command.name];
-  if ('value' in command) return [command.value];
-  return 'inputs' in command ? (command.inputs ?? []) : [];
+  const fields = Object.entries(command).filter(([field]) => field !== 'type' && field !== 'op' && field !== 'id');
+  return fields.flatMap(([, value]): unknown => value);
 }
 
-export function namesWritten(command: Partial<Record<'type' | 'name' | 'names' | 'outputs', unknown>>): string[] {
-  if (command.type === 'read' || command.type === 'describe') return [];
-  return [command.name, command.names, command.outputs].flat().filter((name) => typeof name === 'string');
+type Fields = Partial<Record<'type' | 'name' | 'names' | 'outputs' | 'tape' | 'variables', unknown>>;
+
+/** The names that a command binds, frees, or changes the meaning of. */
+function namesWritten({ type, name, names, outputs, tape, variables }: Fields): string[] {
+  if (type === 'read' || type === 'describe') return [];
+  return [name, type === 'release' && names, outputs, tape, variables]
+    .flat()
+    .filter((item) => typeof item === 'string');
 }
 
 function conflict(earlier: Uses, later: Uses): boolean {

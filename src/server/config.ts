@@ -21,8 +21,9 @@ const limitFlags: Record<keyof Limits, [description: string, most: number]> = {
   uploadBytes: ["the largest tensor upload or binary frame's payload", 2 ** 31],
   tensorBytes: ['the largest tensor', 2 ** 32 - 1],
   sessionBytes: ['the bytes that a session may hold before it can make no more tensors', Number.MAX_SAFE_INTEGER],
+  sharedBytes: ['the bytes that shared variables may hold together', Number.MAX_SAFE_INTEGER],
   commands: ['the most commands in one list', 2 ** 24],
-  names: ['the most names in one session', 2 ** 23],
+  names: ['the most names in one session, and the most shared variables', 2 ** 23],
   sessions: ['the most open sessions', 2 ** 23],
   engines: ['the most engine processes, whatever they are for', 4096],
 };

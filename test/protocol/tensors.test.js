@@ -129,7 +129,7 @@ t.test('put takes a dtype for a bare value, and converts nothing else', async (t
 });
 
 t.test('a string that ONNX Runtime would cut is kept whole, and refused by operators', async (t) => {
-  const { error, results } = await server.run(put('s', ['a\0b', '\ud800']), read('s'), op('Identity', ['s']));
+  const { error, results } = await server.run(put('s', ['a\0b', '\ud800']), read('s'), op('StringConcat', ['s', 's']));
   t.strictSame(results[1].data, ['a\0b', '\ud800']);
   t.match(error, { code: 'INVALID_ARGUMENT', index: 2, message: /NUL/ });
 });

@@ -10,11 +10,11 @@ t.test('a session tells its options and what it holds, until it is closed', asyn
   t.equal(created.headers.get('location'), `/v1/sessions/${created.id}`);
 
   const session = await server.session({ seed: 3, inFlightLimit: 9, async: null });
-  await session.run(put('m', M), put('alias', 'm'), put('text', ['añb']));
+  await session.run(put('m', M), put('text', ['añb']));
   t.match(await session.describe(), {
     seed: 3,
     inFlightLimit: 9,
-    names: ['m', 'alias', 'text'],
+    names: ['m', 'text'],
     tensors: 2,
     bytes: 20,
   });

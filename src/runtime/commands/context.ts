@@ -1,10 +1,10 @@
 /** What a command's handler may use. */
 import type { Command, CommandType, Result } from '../../protocol/commands.js';
-import { exhausted, invalid } from '../../protocol/errors.js';
-import { maximumJsonReplyBytes } from '../../protocol/limits.js';
+import { exhausted, invalid, within, type EagerError } from '../../protocol/errors.js';
+import { maximumJsonReplyBytes, maximumRank } from '../../protocol/limits.js';
 import type { Encoding, Operand, TensorOutput } from '../../protocol/schemas.js';
 import { decodeTensor, encodeTensor, jsonLengthOf } from '../../protocol/tensor-json.js';
-import { byteLengthOf, type HostTensor } from '../../protocol/tensor.js';
+import { byteLengthOf, copyOf, type HostTensor } from '../../protocol/tensor.js';
 import { isNonFinite } from '../../protocol/values.js';
 import { findDevice } from '../devices/device-names.js';
 import type { Device } from '../devices/device.js';
@@ -13,8 +13,9 @@ import { Handle } from '../handle.js';
 import { Names } from '../names.js';
 import { isBare, type Bare } from '../ops/operands.js';
 import type { Session } from '../session.js';
-import { Step, type Task } from '../task.js';
+import { aborted, Step, type Task } from '../task.js';
 import { ownExecutor, type Waiter } from '../turns.js';
+import { Variable } from '../variables/variable.js';
 
 export interface ListOptions {
   /** What `bytes` ranges in the commands point into. It is only lent, until the commands have settled. */
@@ -25,12 +26,17 @@ export interface ListOptions {
   waitForAll?: boolean;
 }
 
+/** Builds a command's result. It is called when the steps have run, or sooner for a reply that does not wait. */
+export type Report<Type extends CommandType = CommandType> = () => Result<Type>;
+
 /**
- * Checks a command, binds its names and queues its steps, all without waiting. If it throws, that is all taken back.
- * It returns a function that builds the result, which is called when the steps have run, or sooner for a reply that
- * does not wait.
+ * Checks a command, binds its names and queues its steps. If it throws, that is all taken back. One that waits holds up
+ * the rest of its list, and must do so only through its context.
  */
-export type Handler<Type extends CommandType> = (command: Command<Type>, context: Context) => () => Result<Type>;
+export type Handler<Type extends CommandType> = (
+  command: Command<Type>,
+  context: Context,
+) => Report<Type> | Promise<Report<Type>>;
 export type Handlers<Types extends CommandType> = { [Type in Types]: Handler<Type> };
 
 /** What the commands of one list share. */
@@ -47,8 +53,8 @@ export class ListContext {
     this.names = new Names(session.namespace, session.limits.names);
   }
 
-  for(task: Task, executor: Executor): Context {
-    return new Context(this, task, executor);
+  for(task: Task, executor: Executor, halt: EagerError | undefined): Context {
+    return new Context(this, task, executor, halt);
   }
 
   executorNamed(name: string): Executor {
@@ -77,11 +83,14 @@ export class ListContext {
 export class Context {
   readonly session: Session;
   readonly names: Names;
+  readonly #held: Handle[] = [];
 
   constructor(
     readonly shared: ListContext,
     readonly task: Task,
     readonly executor: Executor,
+    /** The failure that had halted the executor when the command's turn came. */
+    readonly halt: EagerError | undefined,
   ) {
     this.session = shared.session;
     this.names = shared.names;
@@ -91,10 +100,30 @@ export class Context {
     return name == null ? this.session.devices[0] : findDevice(this.session.devices, name);
   }
 
+  /** A variable stands for its value at this point, and every open tape watches that. */
+  tensor(name: string): Handle {
+    const variable = this.names.find(name);
+    if (!(variable instanceof Variable)) return this.names.get(name, Handle);
+    const value = this.hold(variable.read());
+    for (const tape of this.session.tapes) if (tape.recording) tape.watch(value, variable.identity);
+    return value;
+  }
+
+  /** Keeps a tensor within reach until the handler has returned. */
+  hold(handle: Handle): Handle {
+    this.#held.push(handle.claim());
+    return handle;
+  }
+
+  end(): void {
+    this.task.wakeHandler = undefined;
+    for (const handle of this.#held) handle.release();
+  }
+
   operand(operand: Operand): Handle | HostTensor | Bare {
     // JSON has no other way to write these as bare numbers. A tensor of that name goes first.
     if (isNonFinite(operand) && !this.names.find(operand)) return operand;
-    if (typeof operand === 'string') return this.names.get(operand, Handle);
+    if (typeof operand === 'string') return this.tensor(operand);
     return isBare(operand) ? operand : decodeTensor(operand, this.shared.options.payload);
   }
 
@@ -107,7 +136,6 @@ export class Context {
     this.task.computes = true;
   }
 
-  /** The handle lives as long as a step or a name holds it. */
   upload(value: HostTensor, device: Device): Handle {
     const { tensorBytes } = this.session.limits;
     const byteLength = byteLengthOf(value);
@@ -116,8 +144,9 @@ export class Context {
     }
     const handle = new Handle(value.dtype, device);
     handle.shape = value.shape;
+    if (value.data.length <= 2 * maximumRank) handle.constant = copyOf(value);
     new Step(this.task, device, { kind: 'put', value }, [], [handle]);
-    return handle;
+    return this.hold(handle);
   }
 
   /** Queues a read. The returned function gives the values, once the command's steps have run. */
@@ -131,5 +160,42 @@ export class Context {
       this.task.replyBytes += byteLengthOf(step.value!);
       return this.shared.encode(step.value!, encoding);
     };
+  }
+
+  /** Runs `check` now if these shapes are known, and otherwise once the command's steps, which use them, have run. */
+  checkShapes(handles: readonly (Handle | undefined)[], subject: string, check: () => void): void {
+    if (handles.every((handle) => !handle || handle.shape)) return check();
+    (this.task.checks ??= []).push(() => {
+      try {
+        check();
+      } catch (error) {
+        throw within(subject, error);
+      }
+    });
+  }
+
+  /** Sends the steps so far, and waits. `subscribe` arranges for `ready` to be asked again when it may have changed. */
+  async until(ready: () => boolean, subscribe?: (wake: () => void) => void): Promise<void> {
+    const { task } = this;
+    if (this.halt) throw aborted(this.halt);
+    let resume: (() => void) | undefined;
+    task.wakeHandler = () => resume?.();
+    subscribe?.(task.wakeHandler);
+    if (!task.settled) this.executor.enqueue(task);
+    while (!task.settled && !ready()) await new Promise<void>((resolve) => (resume = resolve));
+    if (task.error) throw task.error;
+  }
+
+  /** Waits until everything before this command has succeeded, and so have its own steps so far. */
+  async catchUp(): Promise<void> {
+    await this.until(() => this.task.caughtUp);
+    this.task.runChecks();
+  }
+
+  /** Brings values to the server, which implies catching up. */
+  async fetch(handles: readonly Handle[]): Promise<HostTensor[]> {
+    const steps = handles.map((handle) => new Step(this.task, handle.device, { kind: 'read' }, [handle], []));
+    await this.catchUp();
+    return steps.map(({ value }) => value!);
   }
 }

@@ -1,12 +1,22 @@
-import type { Command, CommandType, Result } from '../../protocol/commands.js';
-import type { Context, Handler, Handlers } from './context.js';
+import type { Command, CommandType } from '../../protocol/commands.js';
+import type { Context, Handler, Handlers, Report } from './context.js';
 import { executorHandlers } from './executors.js';
 import { opHandlers } from './op.js';
+import { optimizerHandlers } from './optimizers.js';
+import { tapeHandlers } from './tapes.js';
 import { tensorHandlers } from './tensors.js';
+import { variableHandlers } from './variables.js';
 
-const handlers: Handlers<CommandType> = { ...tensorHandlers, ...opHandlers, ...executorHandlers };
+const handlers: Handlers<CommandType> = {
+  ...tensorHandlers,
+  ...opHandlers,
+  ...executorHandlers,
+  ...variableHandlers,
+  ...optimizerHandlers,
+  ...tapeHandlers,
+};
 
-export function handle(command: Command, context: Context): () => Result {
+export function handle(command: Command, context: Context): Report | Promise<Report> {
   return (handlers[command.type] as Handler<CommandType>)(command, context);
 }
 

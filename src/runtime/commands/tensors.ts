@@ -2,15 +2,17 @@ import { dtypes, type Dtype } from '../../protocol/dtypes.js';
 import { invalid, quote, within } from '../../protocol/errors.js';
 import type { HandleOutput, Operand } from '../../protocol/schemas.js';
 import type { HostTensor } from '../../protocol/tensor.js';
-import { Handle } from '../handle.js';
+import { EagerEmitter } from '../emitter.js';
+import type { Handle, Summary } from '../handle.js';
 import { isBare, tensorFromBare } from '../ops/operands.js';
+import { Variable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
 
-export function describeHandle(name: string | undefined, { dtype, shape, device }: Handle): HandleOutput {
+export function describeHandle(name: string | undefined, { dtype, shape, device }: Summary): HandleOutput {
   return { name, dtype, shape, device: device.name };
 }
 
-function valueOf(context: Context, operand: Operand, dtype: Dtype | null | undefined): Handle | HostTensor {
+export function valueOf(context: Context, operand: Operand, dtype: Dtype | null | undefined): Handle | HostTensor {
   const given = context.operand(operand);
   const value = isBare(given) ? tensorFromBare(given, dtype ? [dtype] : dtypes) : given;
   if (dtype && value.dtype !== dtype) throw invalid(`"dtype" is ${dtype}, but the value is ${value.dtype}. Use Cast.`);
@@ -24,18 +26,19 @@ export const tensorHandlers: Handlers<'put' | 'read' | 'describe' | 'release'> =
       context.compute();
       const device = context.device(deviceName);
       const value = valueOf(context, operand, dtype);
-      handle = value instanceof Handle ? value : context.upload(value, device);
+      handle = new EagerEmitter(context, { device }).fresh(value);
     } catch (error) {
       throw within(`put ${quote(name)}`, error);
     }
-    context.names.bind(context.task, name, handle.retain(), replace);
+    context.names.bind(context.task, name, handle.claim(), replace);
     return () => describeHandle(name, handle);
   },
 
-  read: ({ name, encoding }, context) => context.read(context.names.get(name, Handle), encoding ?? 'data'),
+  read: ({ name, encoding }, context) => context.read(context.tensor(name), encoding ?? 'data'),
 
-  describe({ name }, { names }) {
-    const handle = names.get(name, Handle);
+  describe({ name }, context) {
+    const resource = context.names.find(name);
+    const handle = resource instanceof Variable ? resource.summary : context.tensor(name);
     return () => ({
       ...describeHandle(name, handle),
       backingDevice: handle.device.name,

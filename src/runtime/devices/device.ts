@@ -2,6 +2,7 @@ import type { EagerError } from '../../protocol/errors.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import type { TensorFacts } from '../engine/wire.js';
 import type { Graph } from '../ops/graph.js';
+import type { SharedValue } from '../variables/shared.js';
 
 export type Work = { kind: 'put'; value: HostTensor } | { kind: 'run'; graph: Graph } | { kind: 'read' };
 
@@ -46,6 +47,10 @@ export interface Device {
   submit(lane: number, step: DeviceStep): void;
   /** Drops the lane's puts and runs that have not started. */
   cancel(lane: number): void;
+  /** Makes the shared value, as it is now, the tensor `id`. Only what the device has not seen of it is moved. */
+  recall(value: SharedValue, id: number): void;
+  /** Tells the device that the finished tensor `id` is the shared value as it is now. */
+  remember(value: SharedValue, id: number): void;
   /** No unfinished step may use or make the tensor. */
   free(id: number, byteLength: number): void;
   close(): void;

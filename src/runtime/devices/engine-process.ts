@@ -11,6 +11,7 @@ import type { EngineSettings } from '../engine/programs.js';
 import * as wire from '../engine/wire.js';
 import type { Graph } from '../ops/graph.js';
 import type { DeviceStep } from './device.js';
+import { Replicas } from './replicas.js';
 
 export interface EngineOptions extends EngineSettings {
   opTimeoutSeconds: number;
@@ -34,6 +35,7 @@ const graphTexts = new WeakMap<Graph, string>();
 export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [cause: EagerError] }> {
   ready = false;
   alive = true;
+  readonly replicas: Replicas;
 
   readonly #child: ChildProcess;
   readonly #requests: wire.MessageWriter<wire.Request>;
@@ -76,6 +78,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     // A broken pipe means a dead engine, which 'close' reports with its cause.
     for (const pipe of [requestPipe, replyPipe]) pipe?.on('error', () => this.#child.kill('SIGKILL'));
     this.#requests = new wire.MessageWriter((bytes) => requestPipe?.write(bytes));
+    this.replicas = new Replicas(this.#requests, () => this.#flushSoon());
 
     this.#watchdog = setInterval(() => setImmediate(() => this.#watch()), Math.min(opTimeoutSeconds * 100, 1000));
     this.#freeTimer = setTimeout(() => this.#flush(), freeDelayMilliseconds);
@@ -186,6 +189,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   #die(message: string, timedOut = false): void {
     if (!this.alive) return;
     this.alive = false;
+    this.replicas.close();
     clearInterval(this.#watchdog);
     clearTimeout(this.#freeTimer);
     this.#child.kill('SIGKILL');

@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { EagerError } from '../../protocol/errors.js';
+import type { SharedValue } from '../variables/shared.js';
 import { localTask } from './device-names.js';
 import type { Device, DeviceStep, Incarnation } from './device.js';
 import type { EnginePool, Lease, Purpose } from './engine-pool.js';
@@ -32,6 +33,14 @@ export class LocalDevice implements Device {
 
   cancel(lane: number): void {
     this.#lease?.engine.cancel(lane);
+  }
+
+  recall(value: SharedValue, id: number): void {
+    (this.#lease ?? this.#takeLease()).engine.replicas.recall(value, id);
+  }
+
+  remember(value: SharedValue, id: number): void {
+    this.#lease?.engine.replicas.remember(value, id);
   }
 
   free(id: number, byteLength: number): void {

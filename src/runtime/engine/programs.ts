@@ -61,6 +61,8 @@ export class Programs {
   run(text: string, inputs: readonly HostTensor[]): Eventually<HostTensor[]> {
     const program = this.#programs.get(text) ?? this.#prepare(text);
     const node = program.graph.nodes[0]!;
+    // Tensors are immutable, so this needs no copy.
+    if (node.op === 'Identity') return [...inputs];
     let next = 0;
     guard(
       node,
@@ -100,7 +102,9 @@ export class Programs {
    * of sizes in full, because ONNX's inference takes one of unknown length for an empty one.
    */
   #kernelFor(program: Program, inputs: readonly HostTensor[], elements: number): Eventually<Kernel> {
-    const threads = elements >= threadedElements ? this.settings.threads : 1;
+    // ScatterND's threads would race on an index that is given twice.
+    const threads =
+      elements >= threadedElements && program.graph.nodes[0]!.op !== 'ScatterND' ? this.settings.threads : 1;
     let key = `${program.number} ${threads}`;
     for (const [position, input] of inputs.entries()) {
       key += program.sizer.holdsSizes(input, position) ? ` [${input.shape.join()}]` : ` ${input.shape.length}`;

@@ -31,6 +31,10 @@ export type Request =
   /** Numbers a graph for the steps that follow. Those before it keep the graph that the number stood for then. */
   | { kind: 'graph'; number: number; text: string }
   | { kind: 'free'; tensors: number[] }
+  /** These three take effect on arrival, and keep the replicas of shared values, whose ids are negative. */
+  | { kind: 'store'; output: number; tensor: WireTensor }
+  | { kind: 'patch'; target: number; tensor: WireTensor; rows: readonly number[] | undefined }
+  | { kind: 'alias'; input: number; output: number }
   /** Drops the lane's queued puts and runs, and lets the lane run again after a failure. */
   | { kind: 'cancel'; lane: number };
 

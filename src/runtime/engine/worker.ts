@@ -1,10 +1,10 @@
 /** An engine's queue of steps. It knows tensors by id, and nothing of names or sessions. */
 import { setImmediate } from 'node:timers/promises';
 import Denque from 'denque';
-import { discard } from '../../protocol/discard.js';
 import { publicError } from '../../protocol/errors.js';
 import { byteLengthOf, type HostTensor } from '../../protocol/tensor.js';
 import { Programs, type EngineSettings } from './programs.js';
+import { TensorStore } from './store.js';
 import { tensorFromWire, type MessageWriter, type Reply, type Request, type StepRequest } from './wire.js';
 
 /** How long the engine works before it reports progress and looks for frees and cancellations. */
@@ -20,8 +20,7 @@ interface Step {
 }
 
 export class Worker {
-  /** The resident tensors, by id. Each owns its buffer. */
-  readonly #tensors = new Map<number, HostTensor>();
+  readonly #tensors = new TensorStore();
   readonly #programs: Programs;
   readonly #graphTexts: string[] = [];
   readonly #lanes = new Map<number, Denque<Step>>();
@@ -81,12 +80,27 @@ export class Worker {
   #takeMessages(): void {
     for (let message; (message = this.#inbox.shift());) {
       const [requests, payload] = message;
-      for (const request of requests) {
-        if (request.kind === 'graph') this.#graphTexts[request.number] = request.text;
-        else if (request.kind === 'free') for (const id of request.tensors) this.#free(id);
-        else if (request.kind === 'cancel') this.#cancel(request.lane);
-        else this.#enqueue(request, payload);
-      }
+      for (const request of requests) this.#take(request, payload);
+    }
+  }
+
+  #take(request: Request, payload: Buffer): void {
+    const tensors = this.#tensors;
+    switch (request.kind) {
+      case 'graph':
+        return void (this.#graphTexts[request.number] = request.text);
+      case 'free':
+        return request.tensors.forEach((id) => tensors.free(id));
+      case 'cancel':
+        return this.#cancel(request.lane);
+      case 'store':
+        return tensors.set(request.output, tensorFromWire(request.tensor, payload));
+      case 'patch':
+        return tensors.patch(request.target, { values: tensorFromWire(request.tensor, payload), rows: request.rows });
+      case 'alias':
+        return tensors.set(request.output, tensors.get(request.input)!);
+      default:
+        return this.#enqueue(request, payload);
     }
   }
 
@@ -94,12 +108,6 @@ export class Worker {
     let steps = this.#lanes.get(request.lane);
     if (!steps) this.#lanes.set(request.lane, (steps = new Denque()));
     steps.push({ request, payload, graphText: request.kind === 'run' ? this.#graphTexts[request.graph] : undefined });
-  }
-
-  #free(id: number): void {
-    const data = this.#tensors.get(id)?.data;
-    this.#tensors.delete(id);
-    if (data && !Array.isArray(data)) discard(data);
   }
 
   #cancel(lane: number): void {

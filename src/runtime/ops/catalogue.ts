@@ -1,6 +1,17 @@
 /** The operators, as `GET /v1/ops` describes them. */
+import { isFloat } from '../../protocol/dtypes.js';
 import type { OperatorDescription } from '../../protocol/operators.js';
-import { defaultOpset, operators, signatureOf, versionsOf, type Parameter, type Signature } from './signatures.js';
+import { rules } from '../autodiff/rules/index.js';
+import {
+  defaultOpset,
+  kernelSignature,
+  operators,
+  signatureOf,
+  stopGradient,
+  versionsOf,
+  type Parameter,
+  type Signature,
+} from './signatures.js';
 import { workingDtypes } from './support.js';
 
 const descriptions = new Map<Signature, OperatorDescription>();
@@ -18,8 +29,16 @@ export function describeOperators(): { opset: number; ops: OperatorDescription[]
   return { opset: defaultOpset, ops: [...operators.keys()].map((op) => describeOperator(op)) };
 }
 
+function gradientKind(signature: Signature): OperatorDescription['gradient'] {
+  const rule = rules[signature.name];
+  if (rule) return rule.kind === 'flat' ? 'flat' : 'rule';
+  const anyFloat = (parameters: readonly Parameter[]) =>
+    parameters.some(({ type }) => signature.types[type]!.some(isFloat));
+  return signature === stopGradient || !anyFloat(signature.inputs) || !anyFloat(signature.outputs) ? 'none' : 'missing';
+}
+
 function describe(signature: Signature): OperatorDescription {
-  const working = workingDtypes(signature);
+  const working = workingDtypes(kernelSignature(signature));
   const versions = versionsOf(signature.name);
   const describeParameter = ({ name, type, optional, variadic }: Parameter) => ({
     name,
@@ -35,6 +54,7 @@ function describe(signature: Signature): OperatorDescription {
     versions: versions.filter(({ deprecated }) => !deprecated).map(({ since }) => since),
     deprecated: versions.at(-1)!.deprecated ?? false,
     supported: Object.values(working).every((dtypes) => dtypes.length > 0),
+    gradient: gradientKind(signature),
     inputs: signature.inputs.map(describeParameter),
     outputs: signature.outputs.map(describeParameter),
     attributes: Object.entries(signature.attributes).map(([name, attribute]) => ({

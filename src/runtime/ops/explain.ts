@@ -4,8 +4,7 @@ import { formatShape, type Shape } from '../../protocol/tensor.js';
 import { label, type Typed } from './operands.js';
 import type { Signature } from './signatures.js';
 
-export interface NamedOperand extends Typed {
-  readonly name: string | undefined;
+interface Shaped extends Typed {
   readonly shape: Shape | undefined;
 }
 
@@ -23,12 +22,14 @@ const rules: Readonly<Record<string, string>> = {
 
 export function explainFailure(
   signature: Signature,
-  operands: readonly (NamedOperand | null)[],
+  operands: readonly (Shaped | null)[],
+  names: readonly unknown[],
   error: EagerError,
 ): EagerError {
+  if (error.reason === 'ENGINE_DIED') return error.within(signature.name);
   const described = operands.slice(0, operandsShown).flatMap((operand, position) => {
     if (!operand) return [];
-    const name = operand.name === undefined ? '' : ` (${quote(operand.name)})`;
+    const name = typeof names[position] === 'string' ? ` (${quote(names[position])})` : '';
     return `${label(signature, position)}${name} is ${operand.dtype}${operand.shape ? ` ${formatShape(operand.shape)}` : ''}`;
   });
   if (operands.length > operandsShown) described.push(`and there are ${operands.length - operandsShown} more`);

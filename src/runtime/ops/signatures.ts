@@ -26,7 +26,7 @@ export interface Parameter {
 
 export interface Signature {
   readonly name: string;
-  readonly domain: '' | 'ai.onnx.ml';
+  readonly domain: '' | 'ai.onnx.ml' | 'eagerd';
   /** The first opset in which the operator has this form. */
   readonly since: number;
   readonly deprecated?: true;
@@ -41,6 +41,16 @@ export interface Signature {
 export const operators = new Map<string, Signature[]>();
 for (const signature of generated as unknown as Signature[]) {
   operators.set(signature.name, [...(operators.get(signature.name) ?? []), signature]);
+}
+
+/** eagerd's own operator. It runs as Identity, and no tape records it. */
+const identity = operators.get('Identity')!.at(-1)!;
+export const stopGradient: Signature = { ...identity, name: 'StopGradient', domain: 'eagerd', since: 1 };
+operators.set(stopGradient.name, [stopGradient]);
+
+/** The signature whose kernel runs an operator. */
+export function kernelSignature(signature: Signature): Signature {
+  return signature === stopGradient ? identity : signature;
 }
 
 export function versionsOf(op: string): readonly Signature[] {

@@ -11,6 +11,15 @@ export const broadcasting = new Set(
     Min Mod Mul Or Pow StringConcat Sub Sum Where Xor`),
 );
 
+/** Operators whose first output has the shape of their first input. The list need not be complete. */
+export const shapePreserving = new Set(
+  words(`Abs Cast Ceil Clip Cos Elu Erf Exp Floor Gelu Identity LeakyRelu Log LogSoftmax Neg Not Reciprocal Relu Round Selu
+    Sigmoid Sign Sin Softmax Softplus Sqrt Tanh`),
+);
+
+/** Operators for which the shape of an output depends on all the data. */
+export const dataDependent = new Set(words('Compress NonMaxSuppression NonZero StringNormalizer StringSplit Unique'));
+
 /** Inputs that are lists of sizes or axes, so that a bare scalar stands for a list of one. */
 const listInputs: Readonly<Record<string, readonly string[]>> = {
   ...Object.fromEntries([...reductions, 'Squeeze', 'Unsqueeze'].map((op) => [op, ['axes']])),

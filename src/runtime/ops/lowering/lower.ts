@@ -2,7 +2,7 @@
 import { onnxTypeNumbers, type Dtype } from '../../../protocol/dtypes.js';
 import { EagerError } from '../../../protocol/errors.js';
 import type { HostTensor } from '../../../protocol/tensor.js';
-import { attributeOf, readAttributes } from '../attributes.js';
+import { readAttributes, withDefaults } from '../attributes.js';
 import type { Attributes, Graph, Node, TypeBindings, Value } from '../graph.js';
 import { matchOperands, tensorFromBare } from '../operands.js';
 import { defaultOpset, parameterAt, signatureOf, type Parameter, type Signature } from '../signatures.js';
@@ -47,9 +47,7 @@ class Lowering implements Builder {
     const rewrite = rewriteFor(signature, node.types, node.inputs.length);
     if (!rewrite) return this.#addKernel(node);
 
-    const attributes = Object.fromEntries(
-      Object.keys(signature.attributes).map((name) => [name, attributeOf(signature, node.attributes, name)]),
-    ) as Attributes;
+    const attributes = withDefaults(signature, node.attributes);
     const results = rewrite.build(this, node.inputs as [Value, Value], { ...node, attributes });
     for (const [position, output] of node.outputs.entries()) if (output) this.#assign(output, results[position]!);
   }

@@ -1,0 +1,47 @@
+/** Checks the gradient of each float case in a folder of ONNX's operator tests against central differences. */
+import { isFloat } from '../dist/protocol/dtypes.js';
+import { elementsOf } from '../dist/protocol/values.js';
+import { checkGradients } from '../test/gradient-check.js';
+import { caseCommand, readCase, selectedCases } from './onnx-cases.js';
+import { startServer } from './server-process.js';
+
+const program = caseCommand('npm run gradients --')
+  .option('--ops <names>', 'check just these operators', (text) => text.split(','))
+  .parse();
+const { ops } = program.opts();
+const leastShare = 0.98;
+
+/** Float inputs that set an operator up, or hold statistics, and that no rule differentiates. */
+const settings = {
+  BatchNormalization: ({ training_mode }) => (training_mode ? [3, 4] : []),
+  Dropout: () => [1],
+  NegativeLogLikelihoodLoss: () => [2],
+  OneHot: () => [0, 1],
+  Resize: () => [1, 2],
+  SoftmaxCrossEntropyLoss: () => [2],
+  Upsample: () => [1],
+};
+
+const server = await startServer([], { keepLogs: false });
+const counts = { right: 0, wrong: 0, missing: 0 };
+for (const { name, path } of selectedCases(program)) {
+  const { skipped, op, opset, attrs, dataSets } = readCase(path);
+  if (skipped || (ops && !ops.includes(op))) continue;
+  const [{ inputs, outputs }] = dataSets;
+  const constant = settings[op]?.(attrs) ?? [];
+  const isFloatValue = (tensor) => tensor && isFloat(tensor.dtype);
+  if (!inputs.some((input, at) => isFloatValue(input) && !constant.includes(at)) || !outputs.some(isFloatValue))
+    continue;
+
+  const operands = inputs.map((input) => input && { ...input, data: elementsOf(input) });
+  const testCase = { op, opset, attrs, inputs: operands, outputs: outputs.map(Boolean), constant, samples: 4 };
+  const { problems, code, message } = await checkGradients(server.url, testCase).catch((error) => error);
+  const outcome = code === 'UNIMPLEMENTED' ? 'missing' : problems?.length === 0 ? 'right' : 'wrong';
+  if (outcome !== 'right') console.log(`${outcome.toUpperCase()} ${name}: ${problems?.[0] ?? message}`);
+  counts[outcome]++;
+}
+await server.stop();
+
+console.log(`gradients: ${counts.right} passed, ${counts.wrong} failed, ${counts.missing} skipped`);
+console.log('A skipped case is one with no gradient.');
+process.exitCode = counts.wrong === 0 && counts.right / (counts.right + counts.missing) >= leastShare ? 0 : 1;

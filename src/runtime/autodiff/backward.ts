@@ -1,0 +1,153 @@
+/** The backward pass: walks a tape from its targets to its sources, and emits each entry's rule. */
+import { EagerError, within } from '../../protocol/errors.js';
+import { handleOf, Shadow, type EagerEmitter } from '../emitter.js';
+import type { Handle } from '../handle.js';
+import { withDefaults } from '../ops/attributes.js';
+import { label } from '../ops/operands.js';
+import type { Term } from '../ops/term.js';
+import type { Backward, Rule, Use } from './rule.js';
+import { rules } from './rules/index.js';
+import { Tape, type Entry, type Followed } from './tape.js';
+
+export interface Seed {
+  readonly target: Followed;
+  readonly cotangent: Term;
+}
+
+/** The entries that lie between some sources and some targets. */
+export class BackwardPass {
+  /** Last first. */
+  readonly #entries: Entry[] = [];
+  /** What a source flows into. */
+  readonly #downstream: Set<Followed>;
+  /** What flows into a target. */
+  readonly #upstream: Set<Followed>;
+
+  /** Throws if an operator on the way has no rule, before anything is emitted. */
+  constructor(tape: Tape, sources: readonly Followed[], targets: readonly Followed[]) {
+    const [downstream, upstream] = [(this.#downstream = new Set(sources)), (this.#upstream = new Set(targets))];
+    const reached: Entry[] = [];
+    for (const entry of tape.entries) {
+      if (!entry.from.some((input) => input && downstream.has(input))) continue;
+      reached.push(entry);
+      for (const output of entry.to) if (output) downstream.add(output);
+    }
+    for (const entry of reached.reverse()) {
+      if (!entry.to.some((output) => output && upstream.has(output))) continue;
+      if (!rules[entry.signature.name]) throw missing(`${entry.signature.name} has no gradient.`);
+      this.#entries.push(entry);
+      for (const input of entry.from) if (input) upstream.add(input);
+    }
+  }
+
+  /** One that is connected only through flat operators gets no cotangent, and its gradient is zero. */
+  connects(followed: Followed): boolean {
+    return this.#upstream.has(followed) && this.#downstream.has(followed);
+  }
+
+  async run(emitter: EagerEmitter, seeds: readonly Seed[]): Promise<Map<Followed, Term>> {
+    const cotangents = new Map<Followed, Term>();
+    const accumulate = (contributions: readonly Seed[]) =>
+      emitter.evaluate(() => {
+        for (const { target, cotangent } of contributions) {
+          handleOf(cotangent).shape ??= target.handle.shape;
+          cotangents.set(target, cotangents.get(target)?.add(cotangent) ?? cotangent);
+        }
+      });
+
+    await accumulate(seeds);
+    for (const entry of this.#entries) {
+      const given = entry.to.map((output) => output && cotangents.get(output));
+      if (!given.some(Boolean)) continue;
+      const wanted = entry.from.map((input) => (input && this.#downstream.has(input) ? input : undefined));
+      const { subject } = emitter;
+      emitter.subject = `${subject}: the gradient of ${entry.signature.name}`;
+      try {
+        await accumulate(await differentiate(emitter, entry, wanted, given));
+      } catch (error) {
+        throw within(`the gradient of ${entry.signature.name}`, error);
+      }
+      emitter.subject = subject;
+    }
+    return cotangents;
+  }
+}
+
+function missing(problem: string): EagerError {
+  return new EagerError('UNIMPLEMENTED', `${problem} Cut it off with StopGradient.`, { reason: 'GRADIENT_MISSING' });
+}
+
+type Optional<Item> = readonly (Item | undefined)[];
+
+function differentiate(
+  emitter: EagerEmitter,
+  entry: Entry,
+  wanted: Optional<Followed>,
+  cotangents: Optional<Term>,
+): Promise<Seed[]> | Seed[] {
+  const { signature, kept } = entry;
+  const rule = rules[signature.name]!;
+  if (rule.kind === 'flat') return [];
+
+  const termOf = (handle: Handle | null) =>
+    handle ? emitter.term(kept.has(handle) ? handle : new Shadow(handle)) : undefined;
+  const inputs = entry.inputs.map(termOf);
+  const attributes = withDefaults(signature, entry.attributes);
+  const use = { inputs, optional: inputs, attributes, opset: signature.since } as unknown as Use<never>;
+  if (rule.kind === 'body') return throughBody(emitter, rule, use, wanted, cotangents);
+
+  const outputs = entry.outputs.map(termOf);
+  return emitter.evaluate(() => {
+    const step: Backward<never> = {
+      ...use,
+      outputs,
+      cotangents,
+      y: outputs[0]!,
+      g: cotangents[0] ?? outputs[0]!.filled(0),
+    };
+    const gradients = rule.backward(step);
+    return wanted.flatMap((target, position) => {
+      if (target && !gradients[position]) throw missing(`There is none for its ${label(signature, position)}.`);
+      return target ? { target, cotangent: gradients[position]!() } : [];
+    });
+  });
+}
+
+/** Runs the body on a tape of its own, and differentiates that. */
+async function throughBody(
+  emitter: EagerEmitter,
+  rule: Rule & { kind: 'body' },
+  use: Use<never>,
+  wanted: Optional<Followed>,
+  cotangents: Optional<Term>,
+): Promise<Seed[]> {
+  const outer = emitter.tapes;
+  const tape = new Tape(false);
+  // An input that is given twice gets its whole gradient once.
+  const targets = [...new Set(wanted)].filter((target) => target !== undefined);
+  try {
+    for (const { handle } of targets) tape.watch(handle);
+    const sources = targets.map(({ handle }) => tape.find(handle)!);
+    emitter.tapes = [...outer, tape];
+    const outputs = await emitter.evaluate(() => rule.body(use));
+    emitter.tapes = outer;
+
+    const seeds = cotangents.flatMap((cotangent, position) => {
+      if (cotangent && !outputs[position]) throw missing(`There is none through its output ${position}.`);
+      const target = cotangent && tape.find(handleOf(outputs[position]!));
+      return target ? { target, cotangent } : [];
+    });
+    const gradients = await new BackwardPass(
+      tape,
+      sources,
+      seeds.map(({ target }) => target),
+    ).run(emitter, seeds);
+    return targets.flatMap((target, position) => {
+      const cotangent = gradients.get(sources[position]!);
+      return cotangent ? { target, cotangent } : [];
+    });
+  } finally {
+    emitter.tapes = outer;
+    tape.release();
+  }
+}

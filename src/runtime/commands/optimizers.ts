@@ -1,0 +1,171 @@
+import type { Command } from '../../protocol/commands.js';
+import { isFloat, storage, type FixedDtype } from '../../protocol/dtypes.js';
+import { EagerError, invalid, quote, within } from '../../protocol/errors.js';
+import { maximumNameLength } from '../../protocol/limits.js';
+import { elementCount, formatShape, sameShape, type Shape } from '../../protocol/tensor.js';
+import { EagerEmitter, handleOf } from '../emitter.js';
+import type { Handle } from '../handle.js';
+import { isBare, tensorFromBare } from '../ops/operands.js';
+import { clipByNorm, optimizerFor } from '../variables/optimizers.js';
+import { assignAll, withLocks } from '../variables/update.js';
+import { PrivateVariable, SharedVariable, Variable } from '../variables/variable.js';
+import type { Context, Handlers } from './context.js';
+
+const subject = 'optimizer.step';
+
+interface Parameter {
+  readonly name: string;
+  readonly variable: Variable;
+  readonly gradient: Handle;
+  readonly state: Variable[];
+}
+
+export const optimizerHandlers: Handlers<'optimizer.step'> = {
+  async 'optimizer.step'(command, context) {
+    try {
+      context.compute();
+      await step(command, context, new EagerEmitter(context, { tapes: [], subject }));
+      return () => ({});
+    } catch (error) {
+      throw within(subject, error);
+    }
+  },
+};
+
+async function step(command: Command<'optimizer.step'>, context: Context, emitter: EagerEmitter): Promise<void> {
+  const optimizer = optimizerFor(command);
+  const parameters = parametersOf(command, context, emitter);
+  const rate = rateOf(command, context, emitter);
+  if (parameters.length === 0) return;
+  for (const parameter of parameters) {
+    for (const slot of optimizer.slots)
+      parameter.state.push(await stateOf(parameter, slot, command.state, context, emitter));
+  }
+
+  await withLocks(
+    context,
+    parameters.flatMap(({ variable, state }) => [variable, ...state]),
+    async () => {
+      const values = parameters.map(({ variable, state }) =>
+        [variable, ...state].map((each) => context.hold(each.read())),
+      );
+      for (const [position, parameter] of parameters.entries())
+        checkShapes(parameter, values[position]!, optimizer.slots, context);
+      const updates = await emitter.evaluate(() => {
+        const given = parameters.map(({ gradient }) => emitter.term(gradient));
+        const gradients = command.clipNorm ? clipByNorm(given, command.clipNorm) : given;
+        return parameters.flatMap(({ variable, state }, position) => {
+          const [weight, ...slots] = values[position]!.map((value) => emitter.term(value));
+          const next = optimizer.update(weight!, gradients[position]!, emitter.term(rate).cast(variable.dtype), slots);
+          return [variable, ...state].map((each, at) => [each, handleOf(next[at]!)] as const);
+        });
+      });
+      await assignAll(context, new Map(updates));
+    },
+  );
+}
+
+/** The variables that have a gradient. */
+function parametersOf(
+  { variables, gradients }: Command<'optimizer.step'>,
+  context: Context,
+  emitter: EagerEmitter,
+): Parameter[] {
+  if (variables.length !== gradients.length) {
+    throw invalid(`There are ${variables.length} variables, but ${gradients.length} gradients.`);
+  }
+  const seen = new Set<object>();
+  return variables.flatMap((name, position) => {
+    const variable = context.names.get(name, Variable);
+    if (!isFloat(variable.dtype))
+      throw invalid(`The variable ${quote(name)} is ${variable.dtype}, and only floats can be trained.`);
+    if (seen.size === seen.add(variable.identity).size) throw invalid(`The variable ${quote(name)} is given twice.`);
+    const given = gradients[position];
+    if (given == null) return [];
+    const operand = context.operand(given);
+    const gradient = isBare(operand) ? tensorFromBare(operand, [variable.dtype]) : operand;
+    if (gradient.dtype !== variable.dtype) {
+      throw invalid(`The gradient for ${quote(name)} is ${gradient.dtype}, but must be ${variable.dtype}.`);
+    }
+    return { name, variable, gradient: emitter.resident(gradient), state: [] };
+  });
+}
+
+function rateOf(
+  { learningRate, variables }: Command<'optimizer.step'>,
+  context: Context,
+  emitter: EagerEmitter,
+): Handle {
+  const operand = context.operand(learningRate);
+  const allSingle = variables.every((name) => context.names.get(name, Variable).dtype === 'float32');
+  const rate = emitter.resident(
+    isBare(operand) ? tensorFromBare(operand, [allSingle ? 'float32' : 'float64']) : operand,
+  );
+  if (!isFloat(rate.dtype)) throw invalid(`"learningRate" must be a float, not ${rate.dtype}.`);
+  context.checkShapes([rate], subject, () => {
+    if (rate.shape!.length > 0)
+      throw invalid(`"learningRate" must be a scalar, not of shape ${formatShape(rate.shape!)}.`);
+  });
+  return rate;
+}
+
+function checkShapes(
+  { name, gradient }: Parameter,
+  [weight, ...state]: Handle[],
+  slots: readonly string[],
+  context: Context,
+): void {
+  context.checkShapes([gradient, weight, ...state], subject, () => {
+    const expect = (what: string, found: Shape, expected: Shape): void => {
+      if (sameShape(found, expected)) return;
+      throw invalid(
+        `The ${what} for ${quote(name)} has the shape ${formatShape(found)}, but must have ${formatShape(expected)}.`,
+      );
+    };
+    expect('gradient', gradient.shape!, weight!.shape!);
+    for (const [at, slot] of slots.entries()) expect(slot, state[at]!.shape!, slot === 'step' ? [] : weight!.shape!);
+  });
+}
+
+/** Finds a slot's variable or makes it. A shared weight's goes by its shared name, so that every session finds the same. */
+async function stateOf(
+  { name: own, variable }: Parameter,
+  slot: string,
+  prefix: string | null | undefined,
+  context: Context,
+  emitter: EagerEmitter,
+): Promise<Variable> {
+  if (prefix == null)
+    throw invalid('This optimiser keeps state, so it needs "state": a prefix for the names of its variables.');
+  const { names, session, task } = context;
+  const isShared = variable instanceof SharedVariable;
+  const name = `${prefix}${isShared ? variable.value.name : own}.${slot}`;
+  if (name.length > maximumNameLength)
+    throw invalid(`The name ${quote(name)} is longer than ${maximumNameLength} characters.`);
+  const dtype = slot === 'step' ? 'int64' : (variable.dtype as FixedDtype);
+  const shapeFor = (shape: Shape): Shape => (slot === 'step' ? [] : shape);
+
+  let state = names.find(name) && names.get(name, Variable);
+  if (!state || (isShared && state instanceof SharedVariable && state.identity.deleted)) {
+    if (isShared) {
+      const registry = session.sharedVariables;
+      if (!registry.find(name)) await context.catchUp();
+      const shape = shapeFor(variable.value.layout.shape);
+      const value =
+        registry.find(name) ??
+        registry.create(name, shape, { dtype, shape, data: new storage[dtype](elementCount(shape)) });
+      state = new SharedVariable(value, variable.device);
+    } else {
+      const weight = emitter.term(context.hold(variable.read()));
+      const zeros = await emitter.evaluate(() => weight.constant(0, dtype).expand(shapeFor(weight.shape)));
+      state = new PrivateVariable(handleOf(zeros));
+    }
+    // If the step fails, its state must go too, on an asynchronous executor as well.
+    names.bind({ record: (change) => task.recordEffect(change) }, name, state, true);
+  }
+  if (state.dtype !== dtype || state instanceof SharedVariable !== isShared) {
+    const expected = `${isShared ? 'shared' : 'private'} and ${dtype}`;
+    throw new EagerError('FAILED_PRECONDITION', `The state ${quote(name)} must be ${expected}. Use another prefix.`);
+  }
+  return state;
+}

@@ -1,0 +1,30 @@
+import type { Command, Result } from '../../protocol/commands.js';
+import { invalid, quote } from '../../protocol/errors.js';
+import type { Handle } from '../handle.js';
+import type { Context } from './context.js';
+import { describeHandle } from './tensors.js';
+
+type OutputFields = Pick<Command<'op'>, 'outputs' | 'fetch' | 'replace'>;
+
+/** Names a command's outputs as it asks, and fetches them if it asks. */
+export function deliver(
+  { outputs: asked, fetch, replace }: OutputFields,
+  handles: readonly (Handle | null)[],
+  context: Context,
+): () => Result<'op'> {
+  const names = Array.isArray(asked) ? asked : undefined;
+  const seen = names && names.length > 1 ? new Set<string | null>() : undefined;
+  const twice = seen && names!.find((name) => name !== null && seen.size === seen.add(name).size);
+  if (twice) throw invalid(`"outputs" has the name ${quote(twice)} twice.`);
+
+  const encoding = fetch === true ? 'data' : fetch;
+  const outputs = handles.map((handle, position) => {
+    if (!handle || names?.[position] === null) return null;
+    const name = names?.[position] ?? (encoding ? undefined : context.session.freshName());
+    if (name !== undefined) context.names.bind(context.task, name, handle.claim(), replace);
+    return { name, handle, values: encoding ? context.read(handle, encoding) : undefined };
+  });
+  return () => ({
+    outputs: outputs.map((output) => output && { ...describeHandle(output.name, output.handle), ...output.values?.() }),
+  });
+}

@@ -1,0 +1,175 @@
+import type { Command, Result } from '../../protocol/commands.js';
+import { invalid, quote, within } from '../../protocol/errors.js';
+import type { Operand } from '../../protocol/schemas.js';
+import { formatShape, sameShape } from '../../protocol/tensor.js';
+import { BackwardPass, type Seed } from '../autodiff/backward.js';
+import { Tape, type Followed } from '../autodiff/tape.js';
+import { EagerEmitter, handleOf } from '../emitter.js';
+import { Handle } from '../handle.js';
+import { isBare, tensorFromBare } from '../ops/operands.js';
+import type { Term } from '../ops/term.js';
+import { Variable } from '../variables/variable.js';
+import type { Context, Handlers, Report } from './context.js';
+import { deliver } from './outputs.js';
+
+export const tapeHandlers: Handlers<'tape.start' | 'tape.watch' | 'tape.stop' | 'tape.gradient'> = {
+  'tape.start'({ name, watch: watched, persistent, replace }, context) {
+    const tape = new Tape(persistent ?? false, context.session.tapes);
+    context.names.bind(context.task, name, tape, replace);
+    return watch(tape, watched ?? [], context);
+  },
+
+  'tape.watch': ({ tape, names }, context) => watch(context.names.get(tape, Tape), names, context),
+
+  'tape.stop'({ tape }, context) {
+    stop(context.names.get(tape, Tape), context);
+    return () => ({});
+  },
+
+  async 'tape.gradient'(command, context) {
+    try {
+      return await gradient(command, context);
+    } catch (error) {
+      const { task, executor, halt } = context;
+      const behindFailure = executor.async && (task.settled || halt !== undefined);
+      if (behindFailure) return abandon(command, context, error);
+      throw within('tape.gradient', error);
+    }
+  },
+};
+
+function watch(tape: Tape, names: readonly string[], context: Context): () => Result<'tape.watch'> {
+  for (const name of names) {
+    if (context.names.find(name) instanceof Variable) continue;
+    const handle = context.tensor(name);
+    if (tape.watch(handle)) context.task.record({ commit() {}, undo: () => tape.unwatch(handle) });
+  }
+  return () => ({});
+}
+
+function stop(tape: Tape, { task }: Context): void {
+  if (!tape.recording) return;
+  tape.recording = false;
+  task.record({ commit() {}, undo: () => (tape.recording = true) });
+}
+
+async function gradient(command: Command<'tape.gradient'>, context: Context): Promise<Report<'tape.gradient'>> {
+  context.compute();
+  const { names, task } = context;
+  const tape = names.get(command.tape, Tape);
+  checkCounts(command);
+  // A target that is a variable is read, and so watched, before the tape stops.
+  const targets = command.targets.map((name) => context.hold(context.tensor(name)));
+  stop(tape, context);
+
+  const reads = tape.variableReads();
+  const sources = command.sources.map((name) => {
+    const resource = names.find(name);
+    return resource instanceof Variable
+      ? (reads.get(resource.identity) ?? [])
+      : [tape.find(context.tensor(name))].filter(isPresent);
+  });
+  const pass = new BackwardPass(tape, sources.flat(), targets.map((target) => tape.find(target)).filter(isPresent));
+
+  const emitter = new EagerEmitter(context, { subject: 'tape.gradient' });
+  const seeds: Seed[] = [];
+  for (const [position, handle] of targets.entries()) {
+    const [target, given] = [tape.find(handle), command.outputGradients?.[position]];
+    if (given == null && !(target && pass.connects(target))) continue;
+    const cotangent = await seedFor(emitter, context, command.targets[position]!, handle, given);
+    if (target) seeds.push({ target, cotangent });
+  }
+  const cotangents = await pass.run(emitter, seeds);
+
+  const delivered = new Set<Handle>();
+  const gradients: (Handle | null)[] = [];
+  for (const [position, values] of sources.entries()) {
+    const source = command.sources[position]!;
+    const parts = values.map((value) => cotangents.get(value)).filter(isPresent);
+    if (parts.length === 0 && command.unconnected !== 'zeros' && !values.some((value) => pass.connects(value))) {
+      gradients.push(null);
+      continue;
+    }
+    const like = parts.length === 0 ? emitter.term(context.tensor(source)) : undefined;
+    const total = handleOf(await emitter.evaluate(() => (like ? filledLike(like, 0) : sumOfReads(source, parts))));
+    // A rule may pass one cotangent on to several inputs, or pass on the caller's own.
+    const isOwn = !delivered.has(total) && !seeds.some(({ cotangent }) => handleOf(cotangent) === total);
+    delivered.add(total);
+    gradients.push(isOwn ? total : emitter.fresh(total));
+  }
+
+  if (!tape.persistent) names.unbind(task, command.tape);
+  return deliver(command, gradients, context);
+}
+
+function isPresent<Item extends Followed | Term>(item: Item | undefined): item is Item {
+  return item !== undefined;
+}
+
+function checkCounts({ targets, sources, outputs, outputGradients }: Command<'tape.gradient'>): void {
+  const count = Array.isArray(outputs) ? outputs.length : (outputs ?? sources.length);
+  if (count !== sources.length) throw invalid(`There are ${sources.length} sources, but "outputs" has ${count}.`);
+  if (outputGradients && outputGradients.length !== targets.length) {
+    throw invalid(`There are ${targets.length} targets, but "outputGradients" has ${outputGradients.length}.`);
+  }
+}
+
+/** Needs no shape, so it never waits. */
+function filledLike(like: Term, value: number): Term {
+  return handleOf(like).shape ? like.filled(value) : like.constant(value).op('Expand', [like.op('Shape')]);
+}
+
+function sumOfReads(source: string, parts: readonly Term[]): Term {
+  return parts.reduce((total, part) => {
+    if (sameShape(total.shape, part.shape)) return total.add(part);
+    const shapes = `${formatShape(total.shape)} and as ${formatShape(part.shape)}`;
+    throw invalid(`The variable ${quote(source)} was read as ${shapes}, so its gradient has no one shape.`);
+  });
+}
+
+function seedFor(
+  emitter: EagerEmitter,
+  context: Context,
+  name: string,
+  handle: Handle,
+  given: Operand | null | undefined,
+): Promise<Term> {
+  const target = emitter.term(handle);
+  if (given == null) return emitter.evaluate(() => filledLike(target, 1));
+
+  const subject = `The output gradient for ${quote(name)}`;
+  let value;
+  try {
+    const operand = context.operand(given);
+    value = isBare(operand) ? tensorFromBare(operand, [handle.dtype]) : operand;
+  } catch (error) {
+    throw within(subject, error);
+  }
+  if (value.dtype !== handle.dtype) throw invalid(`${subject} is ${value.dtype}, but must be ${handle.dtype}.`);
+  const seed = emitter.term(emitter.resident(value));
+  return emitter.evaluate(() => {
+    if (sameShape(seed.shape, target.shape)) return seed;
+    if (typeof given === 'number' && target.size === 1) return seed.reshape(target.shape);
+    throw invalid(`${subject} has the shape ${formatShape(seed.shape)}, but must have ${formatShape(target.shape)}.`);
+  });
+}
+
+/** Behind a failure on an asynchronous executor, the names end up as they would have if the gradient had not waited. */
+function abandon(command: Command<'tape.gradient'>, context: Context, thrown: unknown): Report<'tape.gradient'> {
+  const { names, task, session } = context;
+  const error = task.error ?? session.toPublicError(thrown);
+  if (!task.settled && error.code !== 'ABORTED') throw error.within('tape.gradient');
+  const tape = names.find(command.tape);
+  if (tape instanceof Tape && !tape.persistent) names.unbind(task, command.tape);
+  for (const [position, name] of (Array.isArray(command.outputs) ? command.outputs : []).entries()) {
+    const source = names.find(command.sources[position]!);
+    if (name === null || (names.find(name) && !command.replace) || session.closed) continue;
+    const handle = new Handle(
+      source instanceof Handle || source instanceof Variable ? source.dtype : 'float32',
+      context.device(undefined),
+    );
+    handle.fail(error);
+    names.bind(task, name, handle.claim(), true);
+  }
+  return () => ({ outputs: [] });
+}

@@ -1,0 +1,191 @@
+/** Emits a command's ops eagerly: each becomes a step, and an entry on the tapes that it matters to. */
+import type { Dtype } from '../protocol/dtypes.js';
+import type { HostTensor, Shape } from '../protocol/tensor.js';
+import { elementsOf } from '../protocol/values.js';
+import type { Tape } from './autodiff/tape.js';
+import type { Context } from './commands/context.js';
+import type { Device } from './devices/device.js';
+import { Handle } from './handle.js';
+import { readAttributes } from './ops/attributes.js';
+import { explainFailure } from './ops/explain.js';
+import { matchOperands, type Bare } from './ops/operands.js';
+import { resolveOperation } from './ops/operation.js';
+import { wantedOutputs, withPartCount, type AskedOutputs } from './ops/outputs.js';
+import { predictShapes, rememberShapes } from './ops/shapes.js';
+import { kernelSignature, parameterAt, signatureOf, stopGradient, type Signature } from './ops/signatures.js';
+import { Term, type EmitOptions, type Emitter, type GivenAttributes } from './ops/term.js';
+import { Step } from './task.js';
+
+/** A tensor of which a formula may know the dtype and shape, but whose values were not kept. */
+export class Shadow {
+  readonly dtype: Dtype;
+
+  constructor(readonly handle: Handle) {
+    this.dtype = handle.dtype;
+  }
+}
+
+/** Thrown through a formula that needs what only the engine can tell. */
+class NotYetKnown extends Error {
+  constructor(
+    readonly handle: Handle,
+    readonly needsValues: boolean,
+  ) {
+    super();
+  }
+}
+
+export interface EmitterOptions {
+  device?: Device;
+  /** Where ops are recorded, by default on the session's tapes. */
+  tapes?: Iterable<Tape>;
+  /** What the ops are part of, for their errors. */
+  subject?: string;
+}
+
+type Given = readonly (Handle | HostTensor | Bare | null)[];
+
+export class EagerEmitter implements Emitter<Handle | Shadow> {
+  tapes: Iterable<Tape>;
+  subject: string | undefined;
+  readonly #device: Device;
+  /** What the formula under way has emitted, so that running it again emits nothing twice. */
+  #emitted: Handle[][] = [];
+  #position = 0;
+
+  constructor(
+    private readonly context: Context,
+    { device, tapes, subject }: EmitterOptions = {},
+  ) {
+    this.#device = device ?? context.device(undefined);
+    this.tapes = tapes ?? context.session.tapes;
+    this.subject = subject;
+  }
+
+  /** Returns a handle for each output that was asked for. `names` are the operands', for errors. */
+  apply(
+    asked: Signature,
+    given: Given,
+    givenAttributes: GivenAttributes,
+    askedOutputs: AskedOutputs,
+    names: readonly unknown[] = [],
+  ): (Handle | null)[] {
+    const { context, subject } = this;
+    const signature = kernelSignature(asked);
+    const operands = matchOperands(signature, given);
+    const read = readAttributes(signature, givenAttributes, context.shared.options.payload);
+    const wanted = wantedOutputs(signature, askedOutputs, operands, read);
+    const attributes = withPartCount(signature, read, operands, wanted.length);
+
+    const tapes: Tape[] = [];
+    for (const tape of asked === stopGradient ? [] : this.tapes) if (tape.follows(operands)) tapes.push(tape);
+    const made = tapes.length > 0 ? outputsForRule(signature, wanted, operands.length) : wanted;
+    const graph = resolveOperation(signature, operands, attributes, made);
+
+    const inputs = operands.map((operand) => operand && this.resident(operand));
+    const fed = inputs.filter((input) => input !== null);
+    if (graph.nodes[0]!.key)
+      fed.push(this.resident(context.session.draws.nextKey(attributes.seed as number | undefined)));
+    const results = graph.outputs.map(({ dtype }) => context.hold(new Handle(dtype, this.#device)));
+    const shapes = predictShapes(signature, graph, inputs);
+    if (shapes) for (const [position, result] of results.entries()) result.shape = shapes[position];
+
+    new Step(context.task, this.#device, { kind: 'run', graph }, fed, results, {
+      explain(error) {
+        const explained = explainFailure(asked, inputs, names, error);
+        return subject === undefined ? explained : explained.within(subject);
+      },
+      succeeded: () => void (shapes ?? rememberShapes(signature, graph, inputs, results)),
+    });
+    let next = 0;
+    const outputs = made.map((isMade) => (isMade ? results[next++]! : null));
+    for (const tape of tapes) tape.record({ signature, attributes, inputs, outputs });
+    return made === wanted ? outputs : wanted.map((isWanted, position) => (isWanted ? outputs[position]! : null));
+  }
+
+  resident(value: Handle | HostTensor): Handle {
+    return value instanceof Handle ? value : this.context.upload(value, this.#device);
+  }
+
+  /** A tensor of its own with these values, so that no tape takes it for the one that it came from. It costs no copy. */
+  fresh(value: Handle | HostTensor): Handle {
+    if (!(value instanceof Handle)) return this.resident(value);
+    const alias = this.apply(signatureOf('Identity'), [value], {}, 1)[0]!;
+    alias.constant = value.constant;
+    return alias;
+  }
+
+  term(value: Handle | Shadow): Term {
+    return new Term(this, value);
+  }
+
+  /** Runs a formula over terms, and waits only if it asks for a shape or for values that are not yet known. */
+  async evaluate<Result>(formula: () => Result): Promise<Result> {
+    this.#emitted = [];
+    for (;;) {
+      this.#position = 0;
+      try {
+        return formula();
+      } catch (thrown) {
+        if (!(thrown instanceof NotYetKnown)) throw thrown;
+        await this.#learn(thrown);
+      }
+    }
+  }
+
+  emit(
+    op: string,
+    operands: readonly (Given[number] | Shadow)[],
+    attributes: GivenAttributes,
+    options: EmitOptions,
+  ): Handle[] {
+    if (operands.some((operand) => operand instanceof Shadow))
+      throw new Error(`A rule gave ${op} a value that it does not keep.`);
+    const signature = signatureOf(op, options.opset);
+    return (this.#emitted[this.#position++] ??= this.apply(
+      signature,
+      operands as Given,
+      attributes,
+      options.outputs,
+    ) as Handle[]);
+  }
+
+  constant(value: HostTensor): Handle {
+    return (this.#emitted[this.#position++] ??= [this.resident(value)])[0]!;
+  }
+
+  shapeOf(value: Handle | Shadow): Shape {
+    const handle = handleOf(value);
+    if (!handle.shape) throw new NotYetKnown(handle, false);
+    return handle.shape;
+  }
+
+  valuesOf(value: Handle | Shadow): number[] {
+    if (value instanceof Shadow) throw new Error('A rule read a value that it does not keep.');
+    if (!value.constant) throw new NotYetKnown(value, true);
+    return elementsOf(value.constant).map(Number);
+  }
+
+  async #learn({ handle, needsValues }: NotYetKnown): Promise<void> {
+    if (needsValues) return void ([handle.constant] = await this.context.fetch([handle]));
+    await this.context.until(
+      () => handle.state !== 'pending',
+      (wake) => handle.whenSettled(wake),
+    );
+    if (handle.failure) throw handle.failure;
+  }
+}
+
+export function handleOf(value: Handle | Shadow | Term): Handle {
+  if (value instanceof Term) return handleOf(value.value as Handle | Shadow);
+  return value instanceof Shadow ? value.handle : value;
+}
+
+/** A rule sees the required outputs, which the kernel makes anyway, and Dropout's mask, whoever asked for them. */
+function outputsForRule({ name, outputs }: Signature, wanted: readonly boolean[], inputCount: number): boolean[] {
+  const made = wanted.map((isWanted, position) => isWanted || parameterAt(outputs, position)?.optional !== true);
+  for (const [position, { optional }] of outputs.entries()) {
+    if (!optional || (name === 'Dropout' && inputCount === 3)) made[position] = true;
+  }
+  return made;
+}

@@ -1,0 +1,154 @@
+/** Shared variables' values. They live in the server, and so outlive any session and any engine. */
+import { EagerError, exhausted, quote } from '../../protocol/errors.js';
+import type { Limits } from '../../protocol/limits.js';
+import { byteLengthOf, type HostTensor } from '../../protocol/tensor.js';
+import { applyPatch, type Patch } from './patch.js';
+import type { DeclaredShape } from './variable.js';
+
+/** An engine that is further behind than this many patches, or than the value is large, gets the whole value again. */
+const patchesKept = 1024;
+
+let valueCount = 0;
+
+export class SharedValue {
+  readonly number = ++valueCount;
+  version = 0;
+  deleted = false;
+  byteLength: number;
+  /** Whatever has a copy, and should drop it when the variable is deleted. */
+  readonly caches = new Set<{ forget(value: SharedValue): void }>();
+
+  #tensor: HostTensor;
+  /** The patches that led to this version, oldest first. */
+  #patches: Patch[] = [];
+  #patchBytes = 0;
+  #lent = false;
+  #lastInLine: Promise<void> = Promise.resolve();
+
+  constructor(
+    readonly name: string,
+    readonly declared: DeclaredShape,
+    tensor: HostTensor,
+  ) {
+    this.#tensor = tensor;
+    this.byteLength = byteLengthOf(tensor);
+  }
+
+  get layout(): Omit<HostTensor, 'data'> {
+    return this.#tensor;
+  }
+
+  /** The current value, whose bytes then never change. */
+  lend(): HostTensor {
+    this.#lent = true;
+    return this.#tensor;
+  }
+
+  patchesSince(version: number | undefined): readonly Patch[] | undefined {
+    const behind = this.version - (version ?? -Infinity);
+    return behind <= this.#patches.length ? this.#patches.slice(this.#patches.length - behind) : undefined;
+  }
+
+  /** Takes a place in the line for the lock. `unlock` gives the place up, whether or not its turn has come. */
+  queueForLock(): { turn: Promise<void>; unlock: () => void } {
+    const turn = this.#lastInLine;
+    let unlock!: () => void;
+    const unlocked = new Promise<void>((resolve) => (unlock = resolve));
+    this.#lastInLine = turn.then(() => unlocked);
+    return { turn, unlock };
+  }
+
+  update(change: HostTensor | Patch): void {
+    this.version++;
+    if ('data' in change) {
+      [this.#tensor, this.#patches, this.#patchBytes, this.#lent] = [change, [], 0, false];
+      this.byteLength = byteLengthOf(change);
+      return;
+    }
+    this.#tensor = applyPatch(this.#tensor, change, !this.#lent);
+    this.byteLength = byteLengthOf(this.#tensor);
+    if (change.rows) this.#lent = false;
+    this.#patches.push(change);
+    this.#patchBytes += byteLengthOf(change.values);
+    while (this.#patches.length > patchesKept || this.#patchBytes > this.byteLength) {
+      this.#patchBytes -= byteLengthOf(this.#patches.shift()!.values);
+    }
+  }
+}
+
+/** A tenant's shared variables, by name. */
+export class SharedVariables {
+  readonly #values = new Map<string, SharedValue>();
+  #bytes = 0;
+
+  constructor(private readonly limits: Limits) {}
+
+  list(): SharedValue[] {
+    return [...this.#values.keys()].sort().map((name) => this.#values.get(name)!);
+  }
+
+  find(name: string): SharedValue | undefined {
+    return this.#values.get(name);
+  }
+
+  get(name: string): SharedValue {
+    const value = this.find(name);
+    if (!value) throw unknownVariable(name);
+    return value;
+  }
+
+  /** Takes `tensor` over. */
+  create(name: string, declared: DeclaredShape, tensor: HostTensor): SharedValue {
+    const { names } = this.limits;
+    if (this.#values.size >= names) throw exhausted(`There may be ${names} shared variables (--max-names).`);
+    const value = new SharedValue(name, declared, tensor);
+    this.#checkRoom(value.byteLength, value.byteLength);
+    this.#values.set(name, value);
+    this.#bytes += value.byteLength;
+    return value;
+  }
+
+  /** Makes all of the changes or none, in one go, so that nobody sees half. It takes their tensors over. */
+  update(changes: ReadonlyMap<SharedValue, HostTensor | Patch>): void {
+    let growth = 0;
+    for (const [value, change] of changes) {
+      if (value.deleted) throw unknownVariable(value.name);
+      const size =
+        'data' in change ? byteLengthOf(change) : value.byteLength + (change.rows ? 0 : byteLengthOf(change.values));
+      this.#checkRoom(size, (growth += size - value.byteLength));
+    }
+    for (const [value, change] of changes) {
+      this.#bytes -= value.byteLength;
+      value.update(change);
+      this.#bytes += value.byteLength;
+    }
+  }
+
+  delete(name: string): void {
+    const value = this.get(name);
+    this.#values.delete(name);
+    this.#bytes -= value.byteLength;
+    value.deleted = true;
+    for (const cache of value.caches) cache.forget(value);
+  }
+
+  #checkRoom(size: number, growth: number): void {
+    const { tensorBytes, sharedBytes } = this.limits;
+    if (size > tensorBytes)
+      throw exhausted(`The variable would have ${size} bytes, past ${tensorBytes} (--max-tensor-bytes).`);
+    if (growth > 0 && this.#bytes + growth > sharedBytes) {
+      throw exhausted(`Shared variables may hold ${sharedBytes} bytes together (--max-shared-bytes).`);
+    }
+  }
+}
+
+export function unknownVariable(name: string): EagerError {
+  return new EagerError(
+    'NOT_FOUND',
+    `There is no shared variable ${quote(name)}. It was never created, or was deleted.`,
+    {
+      reason: 'NAME_UNKNOWN',
+      subject: name,
+    },
+  );
+}

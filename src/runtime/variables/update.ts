@@ -1,0 +1,47 @@
+/** Changes several variables at once, private and shared alike. */
+import type { Context } from '../commands/context.js';
+import type { Handle } from '../handle.js';
+import { PrivateVariable, SharedVariable, type Variable } from './variable.js';
+
+/**
+ * Runs `update` with the locks of the shared variables, once everything before the command has succeeded. It joins the
+ * lines for all of them at one moment, so two updates wait for each other in only one direction.
+ */
+export async function withLocks(
+  context: Context,
+  variables: readonly Variable[],
+  update: () => Promise<void>,
+): Promise<void> {
+  const values = new Set(variables.flatMap((variable) => (variable instanceof SharedVariable ? variable.value : [])));
+  if (values.size === 0) return update();
+  await context.catchUp();
+  const places = [...values].map((value) => value.queueForLock());
+  try {
+    let locked = false;
+    const turns = Promise.all(places.map(({ turn }) => turn)).then(() => (locked = true));
+    await context.until(
+      () => locked,
+      (wake) => void turns.then(wake),
+    );
+    await update();
+  } finally {
+    for (const { unlock } of places) unlock();
+  }
+}
+
+/** A shared variable changes only when the server has its new bytes, and those of all the others. */
+export async function assignAll(context: Context, values: ReadonlyMap<Variable, Handle>): Promise<void> {
+  const shared = [...values].flatMap(([variable, handle]) =>
+    variable instanceof SharedVariable ? { variable, handle } : [],
+  );
+  if (shared.length > 0) {
+    const tensors = await context.fetch(shared.map(({ handle }) => handle));
+    context.session.sharedVariables.update(
+      new Map(shared.map(({ variable }, at) => [variable.identity, tensors[at]!])),
+    );
+    for (const { variable, handle } of shared)
+      if (!handle.failure) handle.device.remember(variable.identity, handle.id);
+  }
+  for (const [variable, handle] of values)
+    if (variable instanceof PrivateVariable) variable.assign(context.task, handle);
+}

@@ -1,0 +1,122 @@
+import type { Dtype } from '../../protocol/dtypes.js';
+import type { Shape } from '../../protocol/tensor.js';
+import type { Device } from '../devices/device.js';
+import { Handle, type Summary } from '../handle.js';
+import type { Task } from '../task.js';
+import { unknownVariable, type SharedValue } from './shared.js';
+
+/** null is a size that may change. */
+export type DeclaredShape = readonly (number | null)[];
+
+export function fits(shape: Shape, declared: DeclaredShape): boolean {
+  return shape.length === declared.length && declared.every((size, axis) => size === null || size === shape[axis]);
+}
+
+/** A name for a value that changes. Each value is an immutable tensor, so a read is a snapshot. */
+export abstract class Variable {
+  static readonly noun = 'a variable';
+  abstract readonly dtype: Dtype;
+  /** Unknown only while the first value is, when no shape was declared. */
+  abstract readonly declared: DeclaredShape | undefined;
+  /** What a tape knows it by: two names that are attached to one shared variable have the same. */
+  abstract readonly identity: object;
+  abstract readonly summary: Summary;
+
+  /** The caller claims the result. */
+  abstract read(): Handle;
+  abstract release(): void;
+}
+
+/** Its bytes never leave the device. */
+export class PrivateVariable extends Variable {
+  readonly dtype: Dtype;
+  readonly identity = this;
+  /** The value that stands, and then those whose assignments are accepted but may yet be taken back. */
+  readonly #values: Handle[];
+
+  constructor(
+    private readonly first: Handle,
+    private readonly givenShape?: DeclaredShape,
+  ) {
+    super();
+    this.dtype = first.dtype;
+    this.#values = [first.claim()];
+  }
+
+  get declared(): DeclaredShape | undefined {
+    return this.givenShape ?? this.first.shape;
+  }
+
+  get summary(): Summary {
+    return this.read();
+  }
+
+  get abandoned(): boolean {
+    return this.read().abandoned;
+  }
+
+  read(): Handle {
+    return this.#values.at(-1)!;
+  }
+
+  /** `value` must be a tensor of its own, or a tape would take its other uses for reads of the variable. */
+  assign(task: Task, value: Handle): void {
+    const values = this.#values;
+    values.push(value.claim());
+    const drop = (start: number, count: number): void => {
+      if (start >= 0) for (const dropped of values.splice(start, count)) dropped.release();
+    };
+    task.recordEffect({
+      commit: () => drop(0, values.indexOf(value)),
+      undo: () => drop(values.indexOf(value), 1),
+    });
+  }
+
+  release(): void {
+    for (const value of this.#values.splice(0)) value.release();
+  }
+}
+
+/** A session's name for a shared value. */
+export class SharedVariable extends Variable {
+  readonly dtype: Dtype;
+  readonly declared: DeclaredShape;
+
+  constructor(
+    readonly identity: SharedValue,
+    readonly device: Device,
+  ) {
+    super();
+    this.dtype = identity.layout.dtype;
+    this.declared = identity.declared;
+  }
+
+  get value(): SharedValue {
+    if (this.identity.deleted) throw unknownVariable(this.identity.name);
+    return this.identity;
+  }
+
+  get summary(): Summary {
+    const { layout, byteLength } = this.value;
+    return {
+      dtype: this.dtype,
+      shape: layout.shape,
+      device: this.device,
+      byteLength,
+      state: 'ready',
+      failure: undefined,
+    };
+  }
+
+  read(): Handle {
+    const { value, device } = this;
+    const handle = new Handle(this.dtype, device);
+    device.recall(value, handle.id);
+    handle.dispatched();
+    handle.resolve({ shape: value.layout.shape, byteLength: value.byteLength });
+    return handle;
+  }
+
+  /** The value outlives its names. */
+  release(): void {}
+}
