@@ -405,6 +405,143 @@ paths:
           required: true
           schema:
             type: string
+        - name: executor
+          in: query
+          description: The executor to run on, by default the session's own.
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Empty"
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
+  /v1/variables:
+    get:
+      operationId: listVariables
+      summary: List the shared variables
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  variables:
+                    type: array
+                    items:
+                      $ref: "#/components/schemas/SharedVariable"
+                required:
+                  - variables
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
+  /v1/variables/{name}:
+    get:
+      operationId: getVariable
+      summary: Download a shared variable's value, in the form that Accept asks for
+      parameters:
+        - name: name
+          in: path
+          required: true
+          schema:
+            type: string
+        - name: encoding
+          in: query
+          description: How a JSON reply holds the values.
+          schema:
+            type: string
+            enum:
+              - data
+              - base64
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  name:
+                    type: string
+                  dtype:
+                    $ref: "#/components/schemas/Dtype"
+                  shape:
+                    maxItems: 32
+                    type: array
+                    items:
+                      type: integer
+                      minimum: 0
+                  declaredShape:
+                    maxItems: 32
+                    type: array
+                    items:
+                      anyOf:
+                        - type: integer
+                          minimum: 0
+                        - type: "null"
+                    description: null is a size that may change.
+                  byteLength:
+                    type: integer
+                    minimum: 0
+                  version:
+                    type: integer
+                    minimum: 0
+                    description: How many updates it has had.
+                  data:
+                    type: array
+                    items:
+                      type:
+                        - number
+                        - string
+                        - boolean
+                  base64:
+                    type: string
+                  bytes:
+                    type: array
+                    items:
+                      type: integer
+                required:
+                  - name
+                  - dtype
+                  - shape
+                  - declaredShape
+                  - byteLength
+                  - version
+            application/x-npy:
+              schema:
+                type: string
+                format: binary
+            application/octet-stream:
+              schema:
+                type: string
+                format: binary
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
+    delete:
+      operationId: deleteVariable
+      summary: Delete a shared variable
+      parameters:
+        - name: name
+          in: path
+          required: true
+          schema:
+            type: string
       responses:
         "200":
           description: Done
@@ -706,6 +843,7 @@ components:
             - OPERATOR_UNKNOWN
             - KERNEL_MISSING
             - DEVICE_UNKNOWN
+            - GRADIENT_MISSING
             - LIMIT_EXCEEDED
             - SESSION_UNKNOWN
             - SESSION_CLOSED
@@ -732,6 +870,7 @@ components:
         - $ref: "#/components/schemas/Tensor"
         - $ref: "#/components/schemas/Description"
         - $ref: "#/components/schemas/Empty"
+        - $ref: "#/components/schemas/Created"
     Handle:
       type: object
       properties:
@@ -821,6 +960,45 @@ components:
     Empty:
       type: object
       properties: {}
+    Created:
+      type: object
+      properties:
+        name:
+          description: Absent for a fetched output that was not kept.
+          type: string
+          minLength: 1
+          maxLength: 256
+        dtype:
+          $ref: "#/components/schemas/Dtype"
+        shape:
+          description: May be absent while the tensor is pending.
+          maxItems: 32
+          type: array
+          items:
+            type: integer
+            minimum: 0
+        device:
+          type: string
+        data:
+          type: array
+          items:
+            type:
+              - number
+              - string
+              - boolean
+        base64:
+          type: string
+        bytes:
+          type: array
+          items:
+            type: integer
+        created:
+          type: boolean
+          description: False when it attached.
+      required:
+        - dtype
+        - device
+        - created
     Results:
       type: object
       properties:
@@ -858,6 +1036,13 @@ components:
         - $ref: "#/components/schemas/ExecutorCreateCommand"
         - $ref: "#/components/schemas/ExecutorClearCommand"
         - $ref: "#/components/schemas/ExecutorCancelCommand"
+        - $ref: "#/components/schemas/VariableCreateCommand"
+        - $ref: "#/components/schemas/VariableAssignCommand"
+        - $ref: "#/components/schemas/OptimizerStepCommand"
+        - $ref: "#/components/schemas/TapeStartCommand"
+        - $ref: "#/components/schemas/TapeWatchCommand"
+        - $ref: "#/components/schemas/TapeStopCommand"
+        - $ref: "#/components/schemas/TapeGradientCommand"
     PutCommand:
       type: object
       properties:
@@ -1231,6 +1416,450 @@ components:
         - type
       additionalProperties: false
       description: Drops the executor's unfinished commands.
+    VariableCreateCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: variable.create
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        value:
+          description: The first value. A shared variable that exists keeps its own.
+          anyOf:
+            - $ref: "#/components/schemas/Operand"
+            - type: "null"
+        dtype:
+          description: The dtype of a bare value.
+          anyOf:
+            - $ref: "#/components/schemas/Dtype"
+            - type: "null"
+        shape:
+          anyOf:
+            - maxItems: 32
+              type: array
+              items:
+                anyOf:
+                  - type: integer
+                    minimum: 0
+                  - type: "null"
+              description: null is a size that may change.
+            - type: "null"
+        shared:
+          description: A name by which other sessions can attach to it.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        device:
+          description: A full or partial device name, such as "CPU:0".
+          anyOf:
+            - type: string
+              maxLength: 256
+            - type: "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+      additionalProperties: false
+      description: Makes a variable, or attaches to a shared one.
+    VariableAssignCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: variable.assign
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        value:
+          $ref: "#/components/schemas/Operand"
+        mode:
+          anyOf:
+            - type: string
+              enum:
+                - set
+                - add
+                - sub
+                - append
+            - type: "null"
+        indices:
+          description: The rows to change. Left out, it is the whole variable.
+          anyOf:
+            - $ref: "#/components/schemas/Operand"
+            - type: "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+        - value
+      additionalProperties: false
+      description: Changes a variable.
+    OptimizerStepCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: optimizer.step
+        kind:
+          type: string
+          enum:
+            - sgd
+            - adam
+            - adamw
+        variables:
+          maxItems: 10000
+          type: array
+          items:
+            type: string
+            minLength: 1
+            maxLength: 256
+        gradients:
+          maxItems: 10000
+          type: array
+          items:
+            anyOf:
+              - $ref: "#/components/schemas/Operand"
+              - type: "null"
+          description: One for each variable. null leaves that variable alone.
+        learningRate:
+          $ref: "#/components/schemas/Operand"
+        state:
+          description: A prefix for the variables that hold its state.
+          anyOf:
+            - type: string
+              maxLength: 128
+            - type: "null"
+        clipNorm:
+          description: Scales the gradients down, when their joint norm is above this.
+          anyOf:
+            - type: number
+              exclusiveMinimum: 0
+            - type: "null"
+        weightDecay:
+          description: By default 0, and 0.01 for adamw.
+          anyOf:
+            - type: number
+              minimum: 0
+            - type: "null"
+        momentum:
+          description: For sgd. By default 0.
+          anyOf:
+            - type: number
+              minimum: 0
+            - type: "null"
+        nesterov:
+          description: For sgd with momentum.
+          type:
+            - boolean
+            - "null"
+        beta1:
+          description: For adam and adamw. By default 0.9.
+          anyOf:
+            - type: number
+              minimum: 0
+              exclusiveMaximum: 1
+            - type: "null"
+        beta2:
+          description: For adam and adamw. By default 0.999.
+          anyOf:
+            - type: number
+              minimum: 0
+              exclusiveMaximum: 1
+            - type: "null"
+        epsilon:
+          description: For adam and adamw. By default 1e-8.
+          anyOf:
+            - type: number
+              minimum: 0
+            - type: "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - kind
+        - variables
+        - gradients
+        - learningRate
+      additionalProperties: false
+      description: Updates variables from their gradients, as PyTorch's optimisers do.
+    TapeStartCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: tape.start
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        watch:
+          description: Tensors to watch. Variables are watched when they are read.
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                type: string
+                minLength: 1
+                maxLength: 256
+            - type: "null"
+        persistent:
+          description: Lets the tape give more than one gradient.
+          type:
+            - boolean
+            - "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+      additionalProperties: false
+      description: Starts recording the ops that watched values flow into.
+    TapeWatchCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: tape.watch
+        tape:
+          type: string
+          minLength: 1
+          maxLength: 256
+        names:
+          maxItems: 10000
+          type: array
+          items:
+            type: string
+            minLength: 1
+            maxLength: 256
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - tape
+        - names
+      additionalProperties: false
+      description: Watches tensors from now on.
+    TapeStopCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: tape.stop
+        tape:
+          type: string
+          minLength: 1
+          maxLength: 256
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - tape
+      additionalProperties: false
+      description: Stops recording.
+    TapeGradientCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: tape.gradient
+        tape:
+          type: string
+          minLength: 1
+          maxLength: 256
+        targets:
+          minItems: 1
+          maxItems: 10000
+          type: array
+          items:
+            type: string
+            minLength: 1
+            maxLength: 256
+        sources:
+          minItems: 1
+          maxItems: 10000
+          type: array
+          items:
+            type: string
+            minLength: 1
+            maxLength: 256
+        outputs:
+          description: Names, of which null skips an output, or a count.
+          anyOf:
+            - anyOf:
+                - minItems: 1
+                  maxItems: 10000
+                  type: array
+                  items:
+                    anyOf:
+                      - type: string
+                        minLength: 1
+                        maxLength: 256
+                      - type: "null"
+                - type: integer
+                  minimum: 1
+                  maximum: 10000
+            - type: "null"
+        outputGradients:
+          description: One for each target, in its shape. The default is ones.
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                anyOf:
+                  - $ref: "#/components/schemas/Operand"
+                  - type: "null"
+            - type: "null"
+        unconnected:
+          description: What a source gets when it leads to no target.
+          anyOf:
+            - type: string
+              enum:
+                - "null"
+                - zeros
+            - type: "null"
+        fetch:
+          description: Waits, and returns the values with the handles.
+          anyOf:
+            - anyOf:
+                - type: boolean
+                - $ref: "#/components/schemas/Encoding"
+            - type: "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - tape
+        - targets
+        - sources
+      additionalProperties: false
+      description: Differentiates the targets' sum with respect to each source.
     Operator:
       type: object
       properties:
@@ -1251,6 +1880,14 @@ components:
         supported:
           type: boolean
           description: Whether this server can run it with any dtype at all.
+        gradient:
+          type: string
+          enum:
+            - rule
+            - flat
+            - none
+            - missing
+          description: It has a rule; its gradient is zero; no float flows through it; or it lacks a rule.
         inputs:
           type: array
           items:
@@ -1282,6 +1919,7 @@ components:
         - versions
         - deprecated
         - supported
+        - gradient
         - inputs
         - outputs
         - attributes
@@ -1519,6 +2157,42 @@ components:
       required:
         - op
       additionalProperties: false
+    SharedVariable:
+      type: object
+      properties:
+        name:
+          type: string
+        dtype:
+          $ref: "#/components/schemas/Dtype"
+        shape:
+          maxItems: 32
+          type: array
+          items:
+            type: integer
+            minimum: 0
+        declaredShape:
+          maxItems: 32
+          type: array
+          items:
+            anyOf:
+              - type: integer
+                minimum: 0
+              - type: "null"
+          description: null is a size that may change.
+        byteLength:
+          type: integer
+          minimum: 0
+        version:
+          type: integer
+          minimum: 0
+          description: How many updates it has had.
+      required:
+        - name
+        - dtype
+        - shape
+        - declaredShape
+        - byteLength
+        - version
     Health:
       type: object
       properties:
@@ -1548,6 +2222,13 @@ components:
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Created"
+            - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Outputs"
         error:
           $ref: "#/components/schemas/Error"
         type:

@@ -126,3 +126,14 @@ export async function openStream(t, url, options, protocols) {
     reply: (id) => eventually(() => replies.find((reply) => reply.id === id), `the reply to ${id}`),
   };
 }
+
+export const variable = (name, value, rest) => ({ type: 'variable.create', name, value, ...rest });
+export const assign = (name, value, mode, rest) => ({ type: 'variable.assign', name, value, mode, ...rest });
+export const tape = (name, watch, rest) => ({ type: 'tape.start', name, watch, ...rest });
+export const gradient = (name, targets, sources, rest) => ({
+  type: 'tape.gradient',
+  tape: name,
+  targets,
+  sources,
+  ...rest,
+});

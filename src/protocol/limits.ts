@@ -24,3 +24,7 @@ export const maximumTimerMilliseconds = 7 * 24 * 3600 * 1000;
 
 /** What one list of commands may read as JSON text. V8 holds no string above 512 MiB. */
 export const maximumJsonReplyBytes = 384 * MiB;
+
+/** What a tensor of strings may hold, counting `stringOverhead` for each. Escaped as JSON, it still fits a V8 string. */
+export const maximumStringBytes = 64 * MiB;
+export const stringOverhead = 8;

@@ -2,12 +2,18 @@
 import { storage, type Dtype, type FixedDtype } from './dtypes.js';
 import { exhausted, invalid, quote } from './errors.js';
 import { maximumRank } from './limits.js';
-import { bytesOf, elementCount, formatShape, tensorFromBytes, type HostTensor, type Shape } from './tensor.js';
+import {
+  bytesOf,
+  checkByteLength,
+  elementCount,
+  formatShape,
+  tensorFromBytes,
+  type HostTensor,
+  type Shape,
+} from './tensor.js';
 
 const magic = Buffer.from('\x93NUMPY', 'latin1');
 const maximumHeaderLength = 65_535;
-/** Each string is an object on the heap, however short it is. */
-const maximumStrings = 2 ** 24;
 const codePointBytes = 4;
 
 const typeCodes: Readonly<Record<FixedDtype, string>> = {
@@ -45,7 +51,8 @@ export function decodeNpy(file: Buffer): HostTensor {
   const bytes = fortranOrder ? toRowMajor(body, shape, width) : body;
   if (dtype !== 'string') return tensorFromBytes(dtype, shape, bytes);
 
-  if (elementCount(shape) > maximumStrings) throw exhausted(`A .npy file may hold at most ${maximumStrings} strings.`);
+  // The padding is not counted, so this is the least that they can take.
+  checkByteLength(dtype, shape, 0, Infinity);
   const data = Array.from({ length: elementCount(shape) }, (_, index) =>
     readString(bytes.subarray(index * width, (index + 1) * width), unit),
   );

@@ -24,8 +24,11 @@ function sharesStart(first: string, second: string): boolean {
   return first.startsWith(second) || second.startsWith(first);
 }
 
-/** A sentence to follow "unknown such-and-such.", or nothing when there is no candidate. */
+/** A sentence to follow "unknown such-and-such.", or nothing when there is no candidate. It lists a few far ones. */
 export function didYouMean(word: string, candidates: Iterable<string>): string {
-  const suggestion = nearest(word, candidates);
-  return suggestion === undefined ? '' : ` Did you mean "${suggestion}"?`;
+  const all = [...candidates];
+  const suggestion = nearest(word, all);
+  if (suggestion === undefined) return '';
+  const isFar = distance(simplify(word), simplify(suggestion)) > Math.max(word.length, suggestion.length) / 2;
+  return isFar && all.length <= 24 ? ` It must be one of ${all.join(', ')}.` : ` Did you mean "${suggestion}"?`;
 }

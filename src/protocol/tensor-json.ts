@@ -27,9 +27,12 @@ function reshape(flat: FlatValues, shape: Shape | undefined): FlatValues {
 
 function decodeBase64(text: string): Uint8Array {
   // Buffer skips what it cannot read, which would shift every later value.
-  const stray = /[^\w+/=\s-]|=[^=\s]/.exec(text);
+  const stray = /[^\w+/=\s-]|=\s*[^=\s]/.exec(text);
   if (stray) throw invalid(`"base64" is not base64, from character ${stray.index} on.`);
-  return Buffer.from(text, 'base64');
+  const digits = /\s/.test(text) ? text.replace(/\s/g, '') : text;
+  const length = digits.includes('=') ? digits.indexOf('=') : digits.length;
+  if (length % 4 === 1) throw invalid('"base64" is cut short: it ends in the middle of a byte.');
+  return Buffer.from(digits, 'base64');
 }
 
 function slicePayload(payload: Uint8Array | undefined, offset: number, length: number): Uint8Array {
@@ -50,9 +53,8 @@ export function encodeTensor(tensor: HostTensor, encoding: Encoding): TensorOutp
 
 const longestNumber = '-1.2345678901234567e-308,'.length;
 
-/** The most JSON text that `encodeTensor` can lead to, but for escapes in strings. */
-export function jsonLengthOf({ data }: HostTensor, encoding: Encoding): number {
-  if (Array.isArray(data)) return data.reduce((total, text) => total + text.length + 3, 0);
+/** The most JSON text that `encodeTensor` can lead to, for a tensor that is not of strings. */
+export function jsonLengthOf(elements: number, byteLength: number, encoding: Encoding): number {
   if (encoding === 'bytes') return 0;
-  return encoding === 'base64' ? Math.ceil(data.byteLength / 3) * 4 : data.length * longestNumber;
+  return encoding === 'base64' ? Math.ceil(byteLength / 3) * 4 : elements * longestNumber;
 }

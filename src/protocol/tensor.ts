@@ -1,5 +1,6 @@
 import { storage, type Dtype, type FixedDtype } from './dtypes.js';
-import { invalid } from './errors.js';
+import { exhausted, invalid } from './errors.js';
+import { maximumStringBytes, stringOverhead } from './limits.js';
 
 export type Shape = readonly number[];
 
@@ -51,6 +52,16 @@ export function broadcastShape(shapes: readonly Shape[]): Shape | undefined {
 /** Strings count as their UTF-8 bytes. */
 export function byteLengthOf({ data }: HostTensor): number {
   return Array.isArray(data) ? data.reduce((total, text) => total + Buffer.byteLength(text), 0) : data.byteLength;
+}
+
+export function checkByteLength(dtype: Dtype, shape: Shape, byteLength: number, limit: number): void {
+  const size = (): string => `A tensor of ${dtype} ${formatShape(shape)} would take ${byteLength} bytes`;
+  if (byteLength > limit) throw exhausted(`${size()}. The limit is ${limit} (--max-tensor-bytes).`);
+  if (dtype === 'string' && byteLength + stringOverhead * elementCount(shape) > maximumStringBytes) {
+    throw exhausted(
+      `${size()}. The limit for strings is ${maximumStringBytes}, counting ${stringOverhead} more for each.`,
+    );
+  }
 }
 
 export function copyOf(tensor: HostTensor): HostTensor {

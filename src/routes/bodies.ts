@@ -2,7 +2,6 @@
 import { z } from 'zod';
 import { commands, results } from '../protocol/commands.js';
 import { parseJson } from '../protocol/json-input.js';
-import { exhausted } from '../protocol/errors.js';
 import { maximumTimerMilliseconds } from '../protocol/limits.js';
 import { error, tensorOutput } from '../protocol/schemas.js';
 import { sessionOptions } from '../protocol/sessions.js';
@@ -41,16 +40,10 @@ export const errorReply = z
   .meta({ id: 'Failure' });
 
 /** A body is JSON whatever its Content-Type, and an empty one is `{}`. */
-export function jsonBody({ request: { body }, tenant: { limits } }: Call): unknown {
-  if (!body?.length) return {};
-  if (body.length > limits.jsonBytes) throw tooMuchJson(limits.jsonBytes);
-  return parseJson(body);
+export function jsonBody({ request: { body } }: Call): unknown {
+  return body?.length ? parseJson(body) : {};
 }
 
 export function readBody<Schema extends z.ZodType>(call: Call, schema: Schema): z.infer<Schema> {
   return validate(schema, jsonBody(call), 'The body');
-}
-
-export function tooMuchJson(limit: number): Error {
-  return exhausted(`JSON may be ${limit} bytes long (--max-json-bytes). Send large tensors as bytes or as .npy.`);
 }

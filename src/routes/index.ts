@@ -10,19 +10,24 @@ import { sessionlessRoutes } from './sessionless.js';
 import { sessionRoutes } from './sessions.js';
 import { Stream } from './stream.js';
 import { tensorRoutes } from './tensors.js';
+import { variableRoutes } from './variables.js';
 
-export const routes: readonly Route[] = [...sessionlessRoutes, ...sessionRoutes, ...tensorRoutes, ...healthRoutes];
+export const routes: readonly Route[] = [
+  ...sessionlessRoutes,
+  ...sessionRoutes,
+  ...tensorRoutes,
+  ...variableRoutes,
+  ...healthRoutes,
+];
 export const streamPath = '/v1/sessions/:id/stream';
 
 const keepAliveMilliseconds = 60_000;
 
 export function mountRoutes(app: FastifyInstance, tenant: Tenant): void {
-  const { jsonBytes, uploadBytes } = tenant.limits;
   for (const route of routes) {
     app.route({
       method: route.method,
       url: route.path,
-      bodyLimit: route.binaryTypes ? uploadBytes : jsonBytes,
       logLevel: route.open && 'warn',
       async handler(request: Call['request'], reply) {
         const answer = await route.handle({ tenant, request, reply });

@@ -9,7 +9,6 @@ import { isRecord } from '../protocol/validate.js';
 import type { CommandList } from '../runtime/command-list.js';
 import type { Session } from '../runtime/session.js';
 import type { Task } from '../runtime/task.js';
-import { tooMuchJson } from './bodies.js';
 
 /** The socket is not read while this much of what came in is unfinished, or of what goes out is unsent. */
 const backlogBytes = 256 * 2 ** 20;
@@ -43,7 +42,9 @@ export class Stream {
     try {
       const { jsonBytes, uploadBytes } = this.session.limits;
       const { json, payload } = Array.isArray(frame) ? splitFrame(frame) : { json: frame, payload: undefined };
-      if (json.length > jsonBytes) throw tooMuchJson(jsonBytes);
+      if (json.length > jsonBytes) {
+        throw exhausted(`A message's JSON may be ${jsonBytes} bytes long (--max-json-bytes). Send tensors as bytes.`);
+      }
       const message = parseJson(json);
       commands = Array.isArray(message) ? message : [message];
       if (payload && payload.length > uploadBytes) {

@@ -1,19 +1,15 @@
 /** A session's tensors as resources, in JSON, as `.npy` or as raw bytes. */
-import { Readable } from 'node:stream';
-import Negotiator from 'negotiator';
 import { z } from 'zod';
 import { results } from '../protocol/commands.js';
 import { invalid } from '../protocol/errors.js';
-import { totalLength } from '../protocol/frames.js';
-import { decodeNpy, encodeNpy } from '../protocol/npy.js';
+import { decodeNpy } from '../protocol/npy.js';
 import { dtype, handle, operand, shape, tensorOutput, type TensorOutput } from '../protocol/schemas.js';
 import { bytesOf, viewAs, type HostTensor } from '../protocol/tensor.js';
 import { validate } from '../protocol/validate.js';
 import { jsonBody } from './bodies.js';
+import { acceptedType, binaryTypes, download, downloadQuery, json, npy, raw } from './downloads.js';
 import { execute, only, sessionOf } from './execute.js';
 import type { Call, Route } from './route.js';
-
-const [json, npy, raw] = ['application/json', 'application/x-npy', 'application/octet-stream'];
 
 /** Takes a shape as people write it: `2,2`, `[2, 2]` or `(2,)`, and nothing for a scalar. */
 const shapeText = z
@@ -30,10 +26,8 @@ const putQuery = z.strictObject({
   device: z.string().optional(),
   executor,
 });
-const getQuery = z.strictObject({
-  encoding: z.enum(['data', 'base64']).optional().describe('How a JSON reply holds the values.'),
-  executor,
-});
+const getQuery = downloadQuery.extend({ executor });
+const deleteQuery = z.strictObject({ executor });
 
 const path = '/v1/sessions/:id/tensors/:name';
 
@@ -45,7 +39,7 @@ export const tensorRoutes: Route[] = [
     summary: 'Upload a tensor',
     query: putQuery,
     body: operand,
-    binaryTypes: [npy, raw],
+    binaryTypes,
     replies: { 200: handle, 202: handle },
     handle(call) {
       const session = sessionOf(call);
@@ -62,27 +56,16 @@ export const tensorRoutes: Route[] = [
     operationId: 'getTensor',
     summary: 'Download a tensor, in the form that Accept asks for',
     query: getQuery,
-    binaryTypes: [npy, raw],
+    binaryTypes,
     replies: { 200: tensorOutput },
     async handle(call) {
-      const { request, reply, tenant } = call;
       const session = sessionOf(call);
-      const query = validate(getQuery, request.query, 'The query');
-      const mediaType = new Negotiator(request).mediaType([json, npy, raw]) ?? json;
+      const query = validate(getQuery, call.request.query, 'The query');
+      const mediaType = acceptedType(call);
       const encoding = mediaType === json ? query.encoding : 'bytes';
-      const command = { type: 'read', name: request.params.name, ...query, encoding };
+      const command = { type: 'read', name: call.request.params.name, ...query, encoding };
       const result = (await only(execute(call, session, [command], { binary: true }))) as TensorOutput;
-      reply.header('vary', 'Accept, Origin');
-      if (mediaType === json) return result;
-
-      const tensor = fromResult(result);
-      const parts = mediaType === npy ? encodeNpy(tensor, tenant.limits.tensorBytes) : [rawBytes(tensor)];
-      reply.type(mediaType).headers({
-        'content-length': totalLength(parts),
-        'eagerd-dtype': tensor.dtype,
-        'eagerd-shape': tensor.shape.join(),
-      });
-      return Readable.from(parts, { objectMode: false });
+      return mediaType === json ? result : download(call, mediaType, fromResult(result));
     },
   },
   {
@@ -90,9 +73,16 @@ export const tensorRoutes: Route[] = [
     path,
     operationId: 'releaseTensor',
     summary: 'Release a name',
+    query: deleteQuery,
     replies: { 200: results.release },
-    handle: (call) =>
-      only(execute(call, sessionOf(call), [{ type: 'release', names: [call.request.params.name] }], {})),
+    handle(call) {
+      const command = {
+        type: 'release',
+        names: [call.request.params.name],
+        ...validate(deleteQuery, call.request.query, 'The query'),
+      };
+      return only(execute(call, sessionOf(call), [command], {}));
+    },
   },
 ];
 
@@ -116,9 +106,4 @@ function readUpload(
 
 function fromResult({ dtype, shape, data, bytes }: TensorOutput): HostTensor {
   return { dtype, shape, data: dtype === 'string' ? (data as string[]) : viewAs(dtype, bytes!) };
-}
-
-function rawBytes({ data }: HostTensor): Uint8Array {
-  if (Array.isArray(data)) throw invalid(`Strings have no raw form. Accept ${json} or ${npy}.`);
-  return bytesOf(data);
 }

@@ -55,9 +55,7 @@ export class Executor {
   }
 
   /** Queued commands still finish after an executor's name is released. */
-  release(): void {
-    this.onRoom = undefined;
-  }
+  release(): void {}
 
   readonly #advance = (): void => {
     if (this.#advancing) return;
@@ -133,7 +131,8 @@ export class Executor {
     const tasks = this.#tasks.toArray();
     const dropped = tasks.filter(isDropped);
     this.#tasks = new Denque(tasks.filter((task) => !isDropped(task)));
-    for (const device of this.#devices) device.cancel(this.#lane);
+    const spareReads = this.#tasks.toArray().some(({ unfinishedSteps }) => unfinishedSteps > 0);
+    for (const device of this.#devices) device.cancel(this.#lane, spareReads);
     for (const task of dropped.toReversed()) task.revert(errorFor(task));
     for (const task of dropped) task.settle();
     this.onRoom?.();

@@ -1,5 +1,5 @@
 import type { Result } from '../protocol/commands.js';
-import { EagerError } from '../protocol/errors.js';
+import { EagerError, exhausted } from '../protocol/errors.js';
 import type { HostTensor } from '../protocol/tensor.js';
 import type { Device, DeviceStep, Outcome, Work } from './devices/device.js';
 import type { Handle } from './handle.js';
@@ -49,6 +49,9 @@ export class Step implements DeviceStep {
     if (outputs) {
       for (const [position, facts] of outputs.entries()) this.outputs[position]!.resolve(facts);
       this.observer?.succeeded();
+      if (this.device.incarnation.bytes > task.byteLimit && !task.error) {
+        task.fail(exhausted(`The session would hold more than ${task.byteLimit} bytes (--max-session-bytes).`), this);
+      }
     } else if (value) this.value = task.settled ? undefined : value;
     else if (!task.error) task.fail(error ? (this.observer?.explain(error) ?? error) : this.#whyDropped(), this);
     this.letGo();
@@ -83,6 +86,8 @@ export class Task {
   waits = false;
   /** Whether it computes or changes any value. One that does not still works on a halted executor. */
   computes = false;
+  /** What its session may hold on a device once a step has run. */
+  byteLimit = Infinity;
   /** How many bytes of values its result holds. */
   replyBytes = 0;
   onProgress: (() => void) | undefined;

@@ -6,6 +6,7 @@ import Fastify, { type FastifyBaseLogger, type FastifyInstance } from 'fastify';
 import { invalid, quote } from '../protocol/errors.js';
 import { streamProtocol } from '../protocol/frames.js';
 import { maximumNameLength } from '../protocol/limits.js';
+import { binaryTypes } from '../routes/downloads.js';
 import { mountRoutes, routes } from '../routes/index.js';
 import type { Tenant } from '../runtime/tenant.js';
 import { Access } from './access.js';
@@ -56,10 +57,15 @@ export async function buildApp(config: Config, tenant: Tenant, log: FastifyBaseL
     done(null, payload);
   });
   app.removeAllContentTypeParsers();
-  app.addContentTypeParser('*', { parseAs: 'buffer' }, (_, body, done) => done(null, body));
+  const { jsonBytes, uploadBytes } = config.limits;
+  for (const [types, bodyLimit] of [
+    ['*', jsonBytes],
+    [[...binaryTypes], uploadBytes],
+  ] as [string | string[], number][]) {
+    app.addContentTypeParser(types, { parseAs: 'buffer', bodyLimit }, (_, body, done) => done(null, body));
+  }
 
   // The WebSocket plugin goes first, because its hooks are what end the socket of an upgrade that is refused.
-  const { jsonBytes, uploadBytes } = config.limits;
   await app.register(websocket, {
     options: {
       maxPayload: Math.min(jsonBytes + uploadBytes, 2 ** 31 - 1),

@@ -2,13 +2,14 @@
 import type { FastifyError, FastifyReply, FastifyRequest } from 'fastify';
 import { EagerError, exhausted, httpStatuses, invalid, publicError, quote } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
+import { binaryTypes } from '../routes/downloads.js';
 import { ListFailure } from '../routes/execute.js';
 
-function fromFastify(error: unknown, { method, routeOptions }: FastifyRequest): unknown {
+function fromFastify(error: unknown, { mediaType }: FastifyRequest): unknown {
   const { code, statusCode = 500, message } = error as Partial<FastifyError>;
   if (code === 'FST_ERR_CTP_BODY_TOO_LARGE') {
-    const flag = method === 'PUT' ? '--max-upload-bytes' : '--max-json-bytes';
-    return exhausted(`This route takes a body of ${routeOptions.bodyLimit} bytes at most (${flag}).`);
+    const flag = binaryTypes.includes(mediaType ?? '') ? '--max-upload-bytes' : '--max-json-bytes';
+    return exhausted(`The body is larger than ${flag} allows. Bytes and .npy have a higher limit than JSON.`);
   }
   return statusCode < 500 ? invalid(`The request is malformed: ${quote(message)}.`) : error;
 }

@@ -86,6 +86,8 @@ t.test('what does not fit is refused, and named', async (t) => {
     [{ dtype: 'int8', data: [1], shap: [1] }, /unknown field "shap"\. Did you mean "shape"/],
     [{ dtype: 'float32', shape: [2], base64: 'AAAA' }, /takes 8 bytes, but 3 came/],
     [{ dtype: 'uint8', base64: 'AA!A' }, /not base64, from character 2/],
+    [{ dtype: 'uint8', base64: 'AQ==\nAg==' }, /not base64/],
+    [{ dtype: 'uint8', base64: 'AQIDB' }, /cut short/],
     [{ dtype: 'bool', base64: 'Ag==' }, /byte 0 is 2/],
     [{ dtype: 'uint8', bytes: [0, 1] }, /binary WebSocket frame/],
     [16777217, /would round 16777217.*"dtype":"int64"/],

@@ -156,6 +156,16 @@ t.test('a failure reaches the executors that depend on it, and no other', async 
   t.match((await session.run(square('e', { executor: 'm' }))).error.message, /"m" is a tensor, not an executor/);
 });
 
+t.test('lists that wait on an executor whose creation is taken back still end', async (t) => {
+  const session = await open(t);
+  const stream = await session.stream();
+  stream.send([...slowChain('slow', 10), bad('b'), create('side', { async: true, inFlightLimit: 1 })]);
+  stream.send(op('Neg', ['b'], ['c'], { executor: 'side', id: 'dependent' }));
+  stream.send(put('d', 1, { executor: 'side', id: 'waiting' }));
+  t.ok((await stream.reply('dependent')).error);
+  t.match((await stream.reply('waiting')).error, { code: 'ABORTED' });
+});
+
 t.test('a list that spans executors still stops at its first failure', async (t) => {
   const session = await open(t);
   const { error } = await session.run(create('side'), bad('b'), put('c', 1, { executor: 'side' }));

@@ -65,7 +65,7 @@ t.test('closing a session ends its blocked commands and its sockets', async (t) 
 
 t.test('each limit refuses with its flag, and costs the session nothing', async (t) => {
   const limits = { 'json-bytes': 4000, 'upload-bytes': 5000, 'tensor-bytes': 4096, 'session-bytes': 8000 };
-  Object.assign(limits, { commands: 5, names: 4, sessions: 2, engines: 2 });
+  Object.assign(limits, { 'shared-bytes': 8, commands: 5, names: 4, sessions: 2, engines: 2 });
   const small = await serve(
     t,
     Object.entries(limits).flatMap(([name, value]) => [`--max-${name}`, String(value)]),
@@ -85,8 +85,12 @@ t.test('each limit refuses with its flag, and costs the session nothing', async 
   await refused(session.run(op('ConstantOfShape', [1025])), 'tensor-bytes');
   await refused(session.run(new Array(6).fill(release('m'))), 'commands');
   await refused(session.run(['a', 'b', 'c', 'd'].map((name) => put(name, 1))), 'names');
-  await session.run(release('a', 'b', 'c'), op('ConstantOfShape', [1024], ['a']), op('Neg', ['a'], ['b']));
-  await refused(session.run(put('c', 1)), 'session-bytes');
+  await session.run(release('a', 'b', 'c'));
+  await refused(session.run(op('ConstantOfShape', [1024], ['a']), op('Neg', ['a'], ['b'])), 'session-bytes');
+  t.match(await session.describe(), { names: ['m', 'a'], bytes: 4112 });
+  await refused(session.run(op('Expand', [['x'.repeat(100)], 50])), 'tensor-bytes');
+  await refused(small.call('PUT', `${session.path}/tensors/json`, ' '.repeat(4001)), 'json-bytes');
+  await refused(session.run({ type: 'variable.create', name: 'v', shared: 'v', value: [1, 2, 3] }), 'shared-bytes');
   await small.session({ isolation: 'dedicated' });
   await refused(small.call('POST', '/v1/sessions'), 'sessions');
   await refused(small.op('Neg', [1]), 'engines');

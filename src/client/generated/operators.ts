@@ -1368,6 +1368,7 @@ export interface Operators {
   readonly unsqueeze: (data: Operand, axes: Operand, options?: Placement) => Tensor;
   readonly where: (condition: Operand, X: Operand, Y: Operand, options?: Placement) => Tensor;
   readonly xor: (A: Operand, B: Operand, options?: Placement) => Tensor;
+  readonly stopGradient: (input: Operand, options?: Placement) => Tensor;
 }
 
 export const operatorForms: Readonly<Record<keyof Operators, OperatorForm>> = {
@@ -1573,4 +1574,5 @@ export const operatorForms: Readonly<Record<keyof Operators, OperatorForm>> = {
   unsqueeze: { op: 'Unsqueeze', required: 2 },
   where: { op: 'Where', required: 3 },
   xor: { op: 'Xor', required: 2 },
+  stopGradient: { op: 'StopGradient', required: 1 },
 };

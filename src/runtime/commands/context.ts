@@ -1,10 +1,18 @@
 /** What a command's handler may use. */
 import type { Command, CommandType, Result } from '../../protocol/commands.js';
+import { storage } from '../../protocol/dtypes.js';
 import { exhausted, invalid, within, type EagerError } from '../../protocol/errors.js';
 import { maximumJsonReplyBytes, maximumRank } from '../../protocol/limits.js';
 import type { Encoding, Operand, TensorOutput } from '../../protocol/schemas.js';
 import { decodeTensor, encodeTensor, jsonLengthOf } from '../../protocol/tensor-json.js';
-import { byteLengthOf, copyOf, type HostTensor } from '../../protocol/tensor.js';
+import {
+  byteLengthOf,
+  checkByteLength,
+  copyOf,
+  elementCount,
+  type HostTensor,
+  type Shape,
+} from '../../protocol/tensor.js';
 import { isNonFinite } from '../../protocol/values.js';
 import { findDevice } from '../devices/device-names.js';
 import type { Device } from '../devices/device.js';
@@ -61,21 +69,19 @@ export class ListContext {
     return name === ownExecutor ? this.session.executor : this.names.get(name, Executor);
   }
 
-  /** Encodes a value for the caller, within what one list may read. */
-  encode(value: HostTensor, encoding: Encoding): TensorOutput {
-    const [jsonBytes, binaryBytes] = [jsonLengthOf(value, encoding), byteLengthOf(value)];
+  /** Counts a value against what one list may read. */
+  chargeReply(jsonBytes: number, byteLength: number): void {
     if (this.#jsonBytes + jsonBytes > maximumJsonReplyBytes) {
       throw exhausted(
         `One list of commands may read ${maximumJsonReplyBytes} bytes of JSON. Read less at once, or read it as bytes.`,
       );
     }
-    const { tensorBytes } = this.session.limits;
-    if (this.#binaryBytes > 0 && this.#binaryBytes + binaryBytes > Math.max(tensorBytes, maximumJsonReplyBytes)) {
-      throw exhausted(`One list of commands may read ${tensorBytes} bytes (--max-tensor-bytes). Read less at once.`);
+    const limit = Math.max(this.session.limits.tensorBytes, maximumJsonReplyBytes);
+    if (this.#binaryBytes + byteLength > limit) {
+      throw exhausted(`One list of commands may read ${limit} bytes (--max-tensor-bytes). Read less at once.`);
     }
     this.#jsonBytes += jsonBytes;
-    this.#binaryBytes += binaryBytes;
-    return encodeTensor(value, encoding);
+    this.#binaryBytes += byteLength;
   }
 }
 
@@ -129,19 +135,12 @@ export class Context {
 
   /** Call before queuing anything that takes memory on a device. */
   compute(): void {
-    const { bytes, limits } = this.session;
-    if (bytes > limits.sessionBytes) {
-      throw exhausted(`The session holds ${bytes} bytes, past its ${limits.sessionBytes} (--max-session-bytes).`);
-    }
+    this.task.byteLimit = this.session.limits.sessionBytes;
     this.task.computes = true;
   }
 
   upload(value: HostTensor, device: Device): Handle {
-    const { tensorBytes } = this.session.limits;
-    const byteLength = byteLengthOf(value);
-    if (byteLength > tensorBytes) {
-      throw exhausted(`The tensor has ${byteLength} bytes, and the limit is ${tensorBytes} (--max-tensor-bytes).`);
-    }
+    checkByteLength(value.dtype, value.shape, byteLengthOf(value), this.session.limits.tensorBytes);
     const handle = new Handle(value.dtype, device);
     handle.shape = value.shape;
     if (value.data.length <= 2 * maximumRank) handle.constant = copyOf(value);
@@ -155,10 +154,25 @@ export class Context {
       throw invalid('The "bytes" encoding needs the WebSocket. Use "base64", or GET the tensor with an Accept header.');
     }
     this.task.waits = true;
+    const { dtype, shape } = handle;
+    const charge = (sizes: Shape, strings?: string[]): void => {
+      const elements = elementCount(sizes);
+      const byteLength =
+        dtype === 'string' ? JSON.stringify(strings).length : elements * storage[dtype].BYTES_PER_ELEMENT;
+      this.shared.chargeReply(
+        dtype === 'string' ? byteLength : jsonLengthOf(elements, byteLength, encoding),
+        byteLength,
+      );
+      this.task.replyBytes += byteLength;
+    };
+    // Where the size is known, too large a read is refused before anything is moved.
+    const isSized = shape !== undefined && dtype !== 'string';
+    if (isSized) charge(shape);
     const step = new Step(this.task, handle.device, { kind: 'read' }, [handle], []);
     return () => {
-      this.task.replyBytes += byteLengthOf(step.value!);
-      return this.shared.encode(step.value!, encoding);
+      const value = step.value!;
+      if (!isSized) charge(value.shape, value.data as string[]);
+      return encodeTensor(value, encoding);
     };
   }
 

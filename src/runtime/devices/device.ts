@@ -45,8 +45,8 @@ export interface Device {
    * Once a put or a run has failed, the lane's later ones are dropped until `cancel`.
    */
   submit(lane: number, step: DeviceStep): void;
-  /** Drops the lane's puts and runs that have not started. */
-  cancel(lane: number): void;
+  /** Drops the lane's steps that have not started. */
+  cancel(lane: number, spareReads: boolean): void;
   /** Makes the shared value, as it is now, the tensor `id`. Only what the device has not seen of it is moved. */
   recall(value: SharedValue, id: number): void;
   /** Tells the device that the finished tensor `id` is the shared value as it is now. */

@@ -48,6 +48,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   #nextStepId = wire.greeting + 1;
   #flushScheduled = false;
   #lastSign = 0;
+  #announced = wire.greeting;
 
   constructor(private readonly options: EngineOptions) {
     super();
@@ -112,8 +113,8 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     else this.#flushSoon();
   }
 
-  cancel(lane: number): void {
-    this.#requests.add({ kind: 'cancel', lane });
+  cancel(lane: number, spareReads: boolean): void {
+    this.#requests.add({ kind: 'cancel', lane, spareReads });
     this.#flushSoon();
   }
 
@@ -161,8 +162,12 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   }
 
   #receive(replies: wire.Reply[], payload: Buffer): void {
-    for (const { id, outputs, tensor, error } of replies) {
+    for (const { id, starting, outputs, tensor, error } of replies) {
       if (!this.alive) return;
+      if (starting) {
+        this.#announced = id;
+        continue;
+      }
       if (id === wire.greeting) {
         this.ready = true;
         this.emit('ready');
@@ -194,11 +199,14 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     clearTimeout(this.#freeTimer);
     this.#child.kill('SIGKILL');
 
-    const error = new EagerError(timedOut ? 'DEADLINE_EXCEEDED' : 'UNAVAILABLE', message, { reason: 'ENGINE_DIED' });
+    const error = new EagerError('UNAVAILABLE', message, { reason: 'ENGINE_DIED' });
     const steps = [...this.#steps.values()];
+    const late = timedOut ? (this.#steps.get(this.#announced) ?? steps[0]) : undefined;
     this.#steps.clear();
     this.emit('death', error);
-    for (const step of steps) step.finish({ error });
+    // The others did nothing wrong, and may be tried again.
+    late?.finish({ error: new EagerError('DEADLINE_EXCEEDED', message, { reason: 'ENGINE_DIED' }) });
+    for (const step of steps) if (step !== late) step.finish({ error });
   }
 }
 

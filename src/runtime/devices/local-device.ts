@@ -31,8 +31,8 @@ export class LocalDevice implements Device {
     lease.engine.submit(lane, step);
   }
 
-  cancel(lane: number): void {
-    this.#lease?.engine.cancel(lane);
+  cancel(lane: number, spareReads: boolean): void {
+    this.#lease?.engine.cancel(lane, spareReads);
   }
 
   recall(value: SharedValue, id: number): void {

@@ -3,7 +3,7 @@ import { LRUCache } from 'lru-cache';
 import { storage, type Dtype } from '../../protocol/dtypes.js';
 import { exhausted, invalid } from '../../protocol/errors.js';
 import { maximumRank } from '../../protocol/limits.js';
-import { broadcastShape, elementCount, formatShape, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import { broadcastShape, byteLengthOf, checkByteLength, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import { elementsOf } from '../../protocol/values.js';
 import type { Attributes, Graph } from '../ops/graph.js';
 import { parameterAt, signatureOf } from '../ops/signatures.js';
@@ -15,8 +15,6 @@ import { CompiledModel } from './onnxruntime.js';
 const harmlessElements = 2 ** 22;
 /** Below this, asking the system how much memory is left costs more than it could save. */
 const harmlessBytes = 2 ** 26;
-/** What a short string costs in C++ and again on V8's heap. */
-const stringBytes = 64;
 
 const numbersIn = (tensor: HostTensor | undefined): number[] => elementsOf(tensor!).map(Number);
 const shapeAttribute: SizeRule = (_, { shape }) => (shape as number[]).map(Number);
@@ -83,6 +81,7 @@ export class OutputSizer {
   #mostElements(inputs: readonly HostTensor[]): number {
     let bound = this.#attributeGrowth;
     for (const [position, input] of inputs.entries()) {
+      if (input.dtype === 'string') bound *= 1 + elementBytes(input.dtype, [input]);
       for (const size of input.shape) bound *= Math.max(size, 1);
       if (this.#sizing[position]) bound *= growthOf(this.#sizesIn(input, position));
     }
@@ -116,16 +115,20 @@ function growthOf(values: readonly unknown[]): number {
   }, 1);
 }
 
-export function checkSize(dtype: Dtype, shape: Shape, byteLimit: number): number {
+/** How many bytes an element is expected to take. Strings are taken to be as long as the inputs' are on average. */
+export function elementBytes(dtype: Dtype, inputs: readonly HostTensor[]): number {
+  if (dtype !== 'string') return storage[dtype].BYTES_PER_ELEMENT;
+  const lengths = inputs.map((input) =>
+    input.dtype === 'string' ? byteLengthOf(input) / Math.max(input.data.length, 1) : 0,
+  );
+  return Math.floor(Math.max(0, ...lengths));
+}
+
+export function checkSize(dtype: Dtype, shape: Shape, byteLength: number, limit: number): void {
   if (shape.length > maximumRank) {
     throw invalid(`The result would have ${shape.length} dimensions, and the limit is ${maximumRank}.`);
   }
-  const bytes = elementCount(shape) * (dtype === 'string' ? stringBytes : storage[dtype].BYTES_PER_ELEMENT);
-  if (bytes > byteLimit) {
-    const result = `${dtype} ${formatShape(shape)}`;
-    throw exhausted(`The result, ${result}, takes ${bytes} bytes. The limit is ${byteLimit} (--max-tensor-bytes).`);
-  }
-  return bytes;
+  checkByteLength(dtype, shape, byteLength, limit);
 }
 
 /** The binding copies each output, so for a moment there are two of it. */

@@ -1,13 +1,13 @@
 /** Runs graphs, through a bounded cache of their compiled kernels. */
 import { deserialize } from 'node:v8';
 import { LRUCache } from 'lru-cache';
-import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import { byteLengthOf, elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import type { Graph } from '../ops/graph.js';
 import { lower } from '../ops/lowering/lower.js';
 import { guard } from './guards.js';
 import { encodeModel } from './model.js';
 import { CompiledModel } from './onnxruntime.js';
-import { checkMemory, checkSize, OutputSizer } from './output-size.js';
+import { checkMemory, checkSize, elementBytes, OutputSizer } from './output-size.js';
 
 export interface EngineSettings {
   threads: number;
@@ -70,13 +70,11 @@ export class Programs {
     );
 
     return then(program.sizer.predict(inputs), (shapes) => {
-      checkMemory(this.#checkSizes(program.graph, shapes));
+      this.#checkRoom(program.graph, shapes, inputs);
       let elements = 0;
       for (const { data } of inputs) elements += data.length;
       for (const shape of shapes) elements += elementCount(shape);
-      return then(this.#kernelFor(program, inputs, elements), (kernel) =>
-        this.#execute(program, kernel, inputs, elements),
-      );
+      return then(this.#kernelFor(program, inputs, elements), (kernel) => this.#execute(kernel, inputs, elements));
     });
   }
 
@@ -89,12 +87,15 @@ export class Programs {
     return program;
   }
 
-  #checkSizes({ outputs }: Graph, shapes: readonly Shape[]): number {
-    const { tensorBytes } = this.settings;
-    return shapes.reduce(
-      (bytes, shape, position) => bytes + checkSize(outputs[position]!.dtype, shape, tensorBytes),
-      0,
-    );
+  #checkRoom({ outputs }: Graph, shapes: readonly Shape[], inputs: readonly HostTensor[]): void {
+    let total = 0;
+    for (const [position, shape] of shapes.entries()) {
+      const { dtype } = outputs[position]!;
+      const byteLength = elementCount(shape) * elementBytes(dtype, inputs);
+      checkSize(dtype, shape, byteLength, this.settings.tensorBytes);
+      total += byteLength;
+    }
+    checkMemory(total);
   }
 
   /**
@@ -123,16 +124,14 @@ export class Programs {
     return kernel;
   }
 
-  #execute(program: Program, kernel: Kernel, inputs: readonly HostTensor[], elements: number): HostTensor[] {
+  #execute(kernel: Kernel, inputs: readonly HostTensor[], elements: number): HostTensor[] {
     if (elements > kernel.quickUpTo) this.beforeSlowWork();
     const start = performance.now();
     const outputs = kernel.model.run(inputs);
     kernel.quickUpTo = performance.now() - start < quickMilliseconds ? elements : -1;
     // Some sizes depend on the data, and can be checked only now.
-    this.#checkSizes(
-      program.graph,
-      outputs.map(({ shape }) => shape),
-    );
+    for (const output of outputs)
+      checkSize(output.dtype, output.shape, byteLengthOf(output), this.settings.tensorBytes);
     return outputs;
   }
 }

@@ -35,12 +35,14 @@ export type Request =
   | { kind: 'store'; output: number; tensor: WireTensor }
   | { kind: 'patch'; target: number; tensor: WireTensor; rows: readonly number[] | undefined }
   | { kind: 'alias'; input: number; output: number }
-  /** Drops the lane's queued puts and runs, and lets the lane run again after a failure. */
-  | { kind: 'cancel'; lane: number };
+  /** Drops the lane's queued steps, and lets the lane run again after a failure. */
+  | { kind: 'cancel'; lane: number; spareReads: boolean };
 
 /** A reply with nothing but an id is for a step that was dropped. */
 export interface Reply {
   id: number;
+  /** Not an answer: it tells which step a silence is for, when that need not be the oldest. */
+  starting?: true;
   outputs?: TensorFacts[];
   tensor?: WireTensor;
   error?: ErrorBody;
@@ -71,6 +73,8 @@ export class MessageWriter<Item> {
 
   addWithTensor({ dtype, shape, data }: HostTensor, itemWith: (tensor: WireTensor) => Item): void {
     if (Array.isArray(data)) {
+      // Alone in its message, a tensor of strings is sure to fit one of V8's.
+      this.flush();
       this.add(itemWith({ dtype, shape, strings: data }));
       return this.flush();
     }

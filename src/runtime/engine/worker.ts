@@ -28,6 +28,7 @@ export class Worker {
   readonly #halted = new Set<number>();
   /** Messages wait here, so that none takes effect in the middle of a step. */
   readonly #inbox = new Denque<[Request[], Buffer]>();
+  #runningId = 0;
   #working = false;
   #pollUntil = 0;
 
@@ -35,7 +36,10 @@ export class Worker {
     settings: EngineSettings,
     private readonly replies: MessageWriter<Reply>,
   ) {
-    this.#programs = new Programs(settings, () => replies.flush());
+    this.#programs = new Programs(settings, () => {
+      if (this.#lanes.size > 1) replies.add({ id: this.#runningId, starting: true });
+      replies.flush();
+    });
   }
 
   receive(requests: Request[], payload: Buffer): void {
@@ -92,7 +96,7 @@ export class Worker {
       case 'free':
         return request.tensors.forEach((id) => tensors.free(id));
       case 'cancel':
-        return this.#cancel(request.lane);
+        return this.#cancel(request.lane, request.spareReads);
       case 'store':
         return tensors.set(request.output, tensorFromWire(request.tensor, payload));
       case 'patch':
@@ -110,18 +114,19 @@ export class Worker {
     steps.push({ request, payload, graphText: request.kind === 'run' ? this.#graphTexts[request.graph] : undefined });
   }
 
-  #cancel(lane: number): void {
+  #cancel(lane: number, spareReads: boolean): void {
     const steps = this.#lanes.get(lane)?.toArray() ?? [];
     this.#lanes.delete(lane);
     this.#halted.delete(lane);
     for (const { request, payload } of steps) {
-      if (request.kind === 'read') this.#enqueue(request, payload);
+      if (request.kind === 'read' && spareReads) this.#enqueue(request, payload);
       else this.replies.add({ id: request.id });
     }
   }
 
   #run({ request, payload, graphText }: Step): Promise<void> | void {
     const { id, lane } = request;
+    this.#runningId = id;
     try {
       if (request.kind === 'read') return this.#read(id, request.input);
       if (this.#halted.has(lane)) return this.replies.add({ id });

@@ -116,7 +116,7 @@ function checkArity({ inputs }: Signature, given: readonly unknown[], count: num
 
 export function label({ inputs }: Signature, position: number): string {
   const { name, variadic } = parameterAt(inputs, position)!;
-  return `input ${variadic ? position : name}`;
+  return name === 'input' ? name : `input ${variadic ? position : name}`;
 }
 
 export function formatChoice(choices: readonly Dtype[]): string {

@@ -17,6 +17,9 @@ export function wantedOutputs(
   attributes: Attributes,
 ): boolean[] {
   if (typeof outputs !== 'object' || outputs === null) {
+    if (outputs == null && signature.name === 'Split' && operands[1] && !operands[1].shape) {
+      throw invalid('The length of "split" is not known yet, so say how many parts there are with "outputs".');
+    }
     const count = outputs ?? statedPartCount(signature, operands, attributes) ?? requiredCount(signature.outputs);
     return new Array<boolean>(Math.max(count, 1)).fill(true);
   }

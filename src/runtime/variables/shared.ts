@@ -1,7 +1,7 @@
 /** Shared variables' values. They live in the server, and so outlive any session and any engine. */
 import { EagerError, exhausted, quote } from '../../protocol/errors.js';
 import type { Limits } from '../../protocol/limits.js';
-import { byteLengthOf, type HostTensor } from '../../protocol/tensor.js';
+import { byteLengthOf, checkByteLength, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import { applyPatch, type Patch } from './patch.js';
 import type { DeclaredShape } from './variable.js';
 
@@ -58,6 +58,17 @@ export class SharedValue {
     return { turn, unlock };
   }
 
+  sizeAfter(change: HostTensor | Patch): { shape: Shape; byteLength: number } {
+    if ('data' in change) return { shape: change.shape, byteLength: byteLengthOf(change) };
+    const { shape, dtype } = this.#tensor;
+    // New strings may be longer than the ones that they replace.
+    const added = change.rows && dtype !== 'string' ? 0 : byteLengthOf(change.values);
+    return {
+      shape: change.rows ? shape : shape.with(0, shape[0]! + change.values.shape[0]!),
+      byteLength: this.byteLength + added,
+    };
+  }
+
   update(change: HostTensor | Patch): void {
     this.version++;
     if ('data' in change) {
@@ -102,7 +113,8 @@ export class SharedVariables {
     const { names } = this.limits;
     if (this.#values.size >= names) throw exhausted(`There may be ${names} shared variables (--max-names).`);
     const value = new SharedValue(name, declared, tensor);
-    this.#checkRoom(value.byteLength, value.byteLength);
+    checkByteLength(tensor.dtype, tensor.shape, value.byteLength, this.limits.tensorBytes);
+    this.#checkRoom(value.byteLength);
     this.#values.set(name, value);
     this.#bytes += value.byteLength;
     return value;
@@ -113,9 +125,9 @@ export class SharedVariables {
     let growth = 0;
     for (const [value, change] of changes) {
       if (value.deleted) throw unknownVariable(value.name);
-      const size =
-        'data' in change ? byteLengthOf(change) : value.byteLength + (change.rows ? 0 : byteLengthOf(change.values));
-      this.#checkRoom(size, (growth += size - value.byteLength));
+      const { shape, byteLength } = value.sizeAfter(change);
+      checkByteLength(value.layout.dtype, shape, byteLength, this.limits.tensorBytes);
+      this.#checkRoom((growth += byteLength - value.byteLength));
     }
     for (const [value, change] of changes) {
       this.#bytes -= value.byteLength;
@@ -132,10 +144,8 @@ export class SharedVariables {
     for (const cache of value.caches) cache.forget(value);
   }
 
-  #checkRoom(size: number, growth: number): void {
-    const { tensorBytes, sharedBytes } = this.limits;
-    if (size > tensorBytes)
-      throw exhausted(`The variable would have ${size} bytes, past ${tensorBytes} (--max-tensor-bytes).`);
+  #checkRoom(growth: number): void {
+    const { sharedBytes } = this.limits;
     if (growth > 0 && this.#bytes + growth > sharedBytes) {
       throw exhausted(`Shared variables may hold ${sharedBytes} bytes together (--max-shared-bytes).`);
     }

@@ -42,6 +42,15 @@ t.test('--op-timeout stops one long op, and not many short ones', async (t) => {
   t.strictSame(await other.values('m'), M.flat());
 });
 
+t.test('an op that is stopped for its time is not blamed on those behind it', async (t) => {
+  const server = await serve(t, ['--engines', '1', '--op-timeout', '1']);
+  const [slow, bystander] = [await server.session({ async: true }), await server.session()];
+  await slow.run(put('ready', 1), read('ready'), endless('never'));
+  await eventually(async () => (await slow.describe()).bytes > 1000);
+  t.match((await bystander.run(square)).error, { code: 'UNAVAILABLE', reason: 'ENGINE_DIED', retryable: true });
+  t.match(await slow.values('never'), { code: 'DEADLINE_EXCEEDED' });
+});
+
 t.test('sessions share engines past --engines, but dedicated and sessionless work never does', async (t) => {
   const server = await serve(t, ['--engines', '1']);
   const sessions = [await server.session(), await server.session(), await server.session({ isolation: 'dedicated' })];

@@ -101,7 +101,7 @@ t.test('an output past the limit is refused before it is allocated, whatever mak
     [op('RandomUniform', [], undefined, { attrs: { shape: [huge] } })],
     [op('Multinomial', ['m'], undefined, { attrs: { sample_size: huge } })],
     [op('Conv', [[[[1]]], [[[1]]]], undefined, { attrs: { pads: [huge, 0] } })],
-    [op('Expand', [['text'], 2 ** 28])],
+    [op('Expand', [['text'], 2 ** 30])],
     [zeros('$empty', [0, huge]), op('ReduceSum', ['$empty', 0])],
     [column, row, op('Equal', ['$column', '$row'])],
     [column, row, op('MatMul', ['$column', '$row'])],
@@ -111,6 +111,15 @@ t.test('an output past the limit is refused before it is allocated, whatever mak
     const expected = { code: 'RESOURCE_EXHAUSTED', index: commands.length - 1, message: /--max-tensor-bytes/ };
     t.match(await attempt(commands), expected, commands.at(-1).op);
   }
+});
+
+t.test('strings have a limit of their own', async (t) => {
+  const expected = { code: 'RESOURCE_EXHAUSTED', message: /limit for strings/ };
+  t.match(await attempt(op('Expand', [['\x01'.repeat(100_000)], 950])), expected);
+  t.match(
+    await attempt(op('Gather', [['\x01'.repeat(100_000), ...new Array(99).fill('')], new Array(950).fill(0)])),
+    expected,
+  );
 });
 
 t.test('the engine outlived all of that', async (t) => t.strictSame(await session.values('m'), M.flat()));
