@@ -166,6 +166,8 @@ export class CommandList implements Waiter {
     if (task.settled) return task.commitBookkeeping();
 
     const started = task.enqueuedSteps !== undefined;
+    // So may the list, while a handler that never had to wait was returning.
+    if (this.#stop && !started) return this.#refuse(task, this.#stop);
     const error = report ? this.#lostInput(task, halt) : this.session.toPublicError(thrown);
     if (report) task.report = report;
     if (error && started) {

@@ -32,6 +32,7 @@ export class Handle {
   #home: Incarnation | undefined;
   #error: EagerError | undefined;
   #references = 0;
+  #ownBytes = 0;
   #waiters: (() => void)[] | undefined;
 
   constructor(
@@ -67,7 +68,7 @@ export class Handle {
   unpin(): void {
     if (--this.#references > 0 || !this.#home || this.#home.failure) return;
     this.#home.tensors--;
-    this.#home.bytes -= this.byteLength ?? 0;
+    this.#home.bytes -= this.#ownBytes;
     this.device.free(this.id, this.byteLength ?? 0);
   }
 
@@ -77,10 +78,12 @@ export class Handle {
     this.#home.tensors++;
   }
 
-  resolve({ shape, byteLength }: TensorFacts): void {
+  /** A borrowed tensor's bytes belong to something else, and are not counted against its session. */
+  resolve({ shape, byteLength }: TensorFacts, { borrowed = false } = {}): void {
     this.shape = shape;
     this.byteLength = byteLength;
-    this.#home!.bytes += byteLength;
+    this.#ownBytes = borrowed ? 0 : byteLength;
+    this.#home!.bytes += this.#ownBytes;
     this.#wake();
   }
 

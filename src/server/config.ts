@@ -20,7 +20,7 @@ const limitFlags: Record<keyof Limits, [description: string, most: number]> = {
   jsonBytes: ['the longest JSON body or message', 2 ** 28],
   uploadBytes: ["the largest tensor upload or binary frame's payload", 2 ** 31],
   tensorBytes: ['the largest tensor', 2 ** 32 - 1],
-  sessionBytes: ['the bytes that a session may hold before it can make no more tensors', Number.MAX_SAFE_INTEGER],
+  sessionBytes: ['the bytes that a session may hold', Number.MAX_SAFE_INTEGER],
   sharedBytes: ['the bytes that shared variables may hold together', Number.MAX_SAFE_INTEGER],
   commands: ['the most commands in one list', 2 ** 24],
   names: ['the most names in one session, and the most shared variables', 2 ** 23],

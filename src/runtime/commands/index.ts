@@ -1,4 +1,5 @@
 import type { Command, CommandType } from '../../protocol/commands.js';
+import { assignmentHandlers } from './assignments.js';
 import type { Context, Handler, Handlers, Report } from './context.js';
 import { executorHandlers } from './executors.js';
 import { opHandlers } from './op.js';
@@ -12,6 +13,7 @@ const handlers: Handlers<CommandType> = {
   ...opHandlers,
   ...executorHandlers,
   ...variableHandlers,
+  ...assignmentHandlers,
   ...optimizerHandlers,
   ...tapeHandlers,
 };

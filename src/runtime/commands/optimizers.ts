@@ -10,6 +10,7 @@ import { clipByNorm, optimizerFor } from '../variables/optimizers.js';
 import { assignAll, withLocks } from '../variables/update.js';
 import { PrivateVariable, SharedVariable, Variable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
+import { givenAs } from './given.js';
 
 const subject = 'optimizer.step';
 
@@ -82,11 +83,7 @@ function parametersOf(
     if (seen.size === seen.add(variable.identity).size) throw invalid(`The variable ${quote(name)} is given twice.`);
     const given = gradients[position];
     if (given == null) return [];
-    const operand = context.operand(given);
-    const gradient = isBare(operand) ? tensorFromBare(operand, [variable.dtype]) : operand;
-    if (gradient.dtype !== variable.dtype) {
-      throw invalid(`The gradient for ${quote(name)} is ${gradient.dtype}, but must be ${variable.dtype}.`);
-    }
+    const gradient = givenAs(context, given, variable.dtype, `The gradient for ${quote(name)}`);
     return { name, variable, gradient: emitter.resident(gradient), state: [] };
   });
 }

@@ -6,10 +6,10 @@ import { BackwardPass, type Seed } from '../autodiff/backward.js';
 import { Tape, type Followed } from '../autodiff/tape.js';
 import { EagerEmitter, handleOf } from '../emitter.js';
 import { Handle } from '../handle.js';
-import { isBare, tensorFromBare } from '../ops/operands.js';
 import type { Term } from '../ops/term.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers, Report } from './context.js';
+import { givenAs } from './given.js';
 import { deliver } from './outputs.js';
 
 export const tapeHandlers: Handlers<'tape.start' | 'tape.watch' | 'tape.stop' | 'tape.gradient'> = {
@@ -138,15 +138,7 @@ function seedFor(
   if (given == null) return emitter.evaluate(() => filledLike(target, 1));
 
   const subject = `The output gradient for ${quote(name)}`;
-  let value;
-  try {
-    const operand = context.operand(given);
-    value = isBare(operand) ? tensorFromBare(operand, [handle.dtype]) : operand;
-  } catch (error) {
-    throw within(subject, error);
-  }
-  if (value.dtype !== handle.dtype) throw invalid(`${subject} is ${value.dtype}, but must be ${handle.dtype}.`);
-  const seed = emitter.term(emitter.resident(value));
+  const seed = emitter.term(emitter.resident(givenAs(context, given, handle.dtype, subject)));
   return emitter.evaluate(() => {
     if (sameShape(seed.shape, target.shape)) return seed;
     if (typeof given === 'number' && target.size === 1) return seed.reshape(target.shape);

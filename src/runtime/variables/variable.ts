@@ -113,7 +113,7 @@ export class SharedVariable extends Variable {
     const handle = new Handle(this.dtype, device);
     device.recall(value, handle.id);
     handle.dispatched();
-    handle.resolve({ shape: value.layout.shape, byteLength: value.byteLength });
+    handle.resolve({ shape: value.layout.shape, byteLength: value.byteLength }, { borrowed: true });
     return handle;
   }
 
