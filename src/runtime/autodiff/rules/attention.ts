@@ -1,6 +1,6 @@
 import { op, type Term } from '../../ops/term.js';
 import { composite, type Rules, type Use } from '../rule.js';
-import { widened } from './half-precision.js';
+import { widened } from './widened.js';
 import { rotaryRules } from './rotary.js';
 
 interface AttentionAttributes {

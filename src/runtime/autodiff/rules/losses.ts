@@ -2,7 +2,7 @@ import { EagerError } from '../../../protocol/errors.js';
 import { formatShape, sameShape } from '../../../protocol/tensor.js';
 import { op, range, type Term } from '../../ops/term.js';
 import { rule, type Backward, type Rule, type Rules } from '../rule.js';
-import { widened } from './half-precision.js';
+import { widened } from './widened.js';
 
 interface LossAttributes {
   ignore_index?: number | bigint;

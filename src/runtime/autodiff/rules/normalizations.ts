@@ -1,7 +1,7 @@
 import type { Shape } from '../../../protocol/tensor.js';
 import { range, type Term } from '../../ops/term.js';
 import { composite, once, rule, type Backward, type Gradients, type Rules } from '../rule.js';
-import { widened } from './half-precision.js';
+import { widened } from './widened.js';
 
 interface Epsilon {
   epsilon: number;

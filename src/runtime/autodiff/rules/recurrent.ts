@@ -1,7 +1,7 @@
 /** Recurrent layers, unrolled over time. The engine runs only layout 0, which has time as the first axis. */
 import { op, outputsOf, range, type Term } from '../../ops/term.js';
 import { composite, type Rule, type Rules, type Use } from '../rule.js';
-import { widened } from './half-precision.js';
+import { widened } from './widened.js';
 import { activationsNamed, type Activation, type ActivationAttributes } from './recurrent-activations.js';
 
 interface RecurrentAttributes extends ActivationAttributes {

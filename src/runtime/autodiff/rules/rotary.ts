@@ -1,7 +1,7 @@
 import { EagerError } from '../../../protocol/errors.js';
 import type { Term } from '../../ops/term.js';
 import { once, rule, type Rules } from '../rule.js';
-import { widened } from './half-precision.js';
+import { widened } from './widened.js';
 
 interface RotaryAttributes {
   interleaved: number;
