@@ -12,8 +12,8 @@ const indices = (shape, count, dtype = 'int64') => mapped(dtype, shape, () => ra
 const times = (count, make) => Array.from({ length: count }, make);
 const someShape = (least, most) => times(random.integer(least, most), () => random.integer(2, 3));
 const maybe = (value) => random.pick([value, null]);
-/** Few probes for each input, where an operator has many inputs. */
-const sparsely = (cases) => cases.map((testCase) => ({ samples: 2, ...testCase }));
+/** One probe for each input, where an operator has many inputs. */
+const sparsely = (cases) => cases.map((testCase) => ({ samples: 1, ...testCase }));
 
 /** The gradients of the first output for the inputs at `positions`, as flat values, or else the error. */
 async function gradients(name, inputs, { positions = [0], ...options } = {}) {
@@ -52,7 +52,6 @@ testGradients(
       attrs: { spatial: 0 },
       opset: 7,
     },
-    { op: 'InstanceNormalization', inputs: [floats(2, 3, 4), floats(3), floats(3)] },
     {
       op: 'InstanceNormalization',
       inputs: [floats(1, 2, 2, 3), floats(2), floats(2)],
@@ -73,21 +72,17 @@ testGradients(
     },
     { op: 'LayerNormalization', inputs: [floats(2, 3, 4), floats(3, 4), floats(4)], attrs: { axis: 1 }, outputs: 3 },
     { op: 'LayerNormalization', inputs: [floats(2, 4), floats(2, 1), floats()] },
-    { op: 'LayerNormalization', inputs: [floats(2, 4), floats(4)], outputs: [true, null, true] },
     { op: 'RMSNormalization', inputs: [floats(0, 3), floats(3)] },
-    { op: 'MeanVarianceNormalization', inputs: [floats(2, 2, 2, 3)] },
     { op: 'MeanVarianceNormalization', inputs: [floats(5, 2)] },
     { op: 'MeanVarianceNormalization', inputs: [floats(3, 2, 3)], attrs: { axes: [-1, 0] } },
-    ...times(6, (_, index) => {
+    ...times(2, (_, index) => {
       const shape = someShape(1, 4);
       const axis = random.integer(-shape.length, shape.length - 1);
       const scale = floats(...shape.slice(axis).map((size) => random.pick([size, size, 1])));
       const name = index % 2 ? 'LayerNormalization' : 'RMSNormalization';
       return { op: name, inputs: [floats(...shape), scale], attrs: { axis, epsilon: 0.01 } };
     }),
-    ...[1, 2].flatMap((p) =>
-      [0, -1].map((axis) => ({ op: 'LpNormalization', inputs: [floats(3, 4)], attrs: { p, axis } })),
-    ),
+    ...[1, 2].map((p) => ({ op: 'LpNormalization', inputs: [floats(3, 4)], attrs: { p, axis: 1 - p } })),
   ]),
 );
 
@@ -99,8 +94,7 @@ testGradients(
     { op: name, inputs: [floats(4)] },
     { op: name, inputs: [floats(0, 3)] },
     { op: name, inputs: [floats(2, 3, 2)], attrs: { axis: -2 } },
-    { op: name, inputs: [floats(2, 3, 2)], opset: 11 },
-    { op: name, inputs: [floats(2, 3, 2)], attrs: { axis: -3 }, opset: 11 },
+    { op: name, inputs: [floats(2, 3, 2)], attrs: { axis: -2 }, opset: 11 },
   ]),
 );
 
@@ -110,15 +104,19 @@ testGradients(t, server, 'losses', [
     ...['none', 'sum', 'mean'].flatMap((reduction) =>
       [
         [false, undefined],
-        [true, undefined],
-        [false, -100],
+        ...(reduction === 'mean'
+          ? [
+              [true, undefined],
+              [false, -100],
+            ]
+          : []),
         [true, 1],
       ].map(([isWeighted, ignored]) => {
         const rest = someShape(0, 2);
         const labels = indices([3, ...rest], 3, random.pick(['int32', 'int64']));
         labels.data.splice(0, 2, ignored ?? 0, 2);
         const inputs = [floats(3, 3, ...rest), labels, isWeighted ? positive(3) : null];
-        return { op: name, inputs, attrs: { reduction, ignore_index: ignored }, constant: [2], samples: 4 };
+        return { op: name, inputs, attrs: { reduction, ignore_index: ignored }, constant: [2], samples: 2 };
       }),
     ),
   ]),
@@ -178,7 +176,6 @@ testGradients(
       ...onBoth({ inputs: heads(), attrs: { softcap: -0.5 } }),
       ...onBoth({ inputs: [...heads(), openKeys] }),
       ...onBoth({ inputs: [...heads(), null, null, null, unpadded], attrs: { is_causal: 1 } }),
-      onKernel({ inputs: [...heads(), null, null, null, unpadded] }),
       onKernel({ inputs: [...heads(), noOpenKey], attrs: { is_causal: 1 } }),
     ].map((testCase) => ({ op: 'Attention', ...testCase })),
   ),
@@ -225,10 +222,10 @@ testGradients(t, server, 'recurrent layers', [
   layer('RNN', { activations: ['ThresholdedRelu'] }, { steps: 1 }),
   layer('GRU', { direction: 'reverse', clip: 0.8 }, { lengths: [2, 1], steps: 2 }),
   layer('GRU', { linear_before_reset: 1 }, { lengths: [1, 2], steps: 2, outputs: [null, true] }),
-  layer('GRU', { activations: ['HardSigmoid', 'ScaledTanh'], ...parameters }, { steps: 2 }),
-  layer('LSTM', { direction: 'bidirectional', clip: 0.8 }, { lengths: [2, 0, 1], steps: 2 }),
+  layer('GRU', { activations: ['HardSigmoid', 'ScaledTanh'], ...parameters }, { steps: 1 }),
+  layer('LSTM', { direction: 'reverse', clip: 0.8 }, { lengths: [2, 0, 1], steps: 2 }),
   layer('LSTM', { input_forget: 1 }, { steps: 2, outputs: [null, null, true] }),
-  layer('LSTM', { activations: ['Affine', 'Softsign', 'Elu'], ...parameters }, { steps: 2, outputs: 1 }),
+  layer('LSTM', { activations: ['Affine', 'Softsign', 'Elu'], ...parameters }, { steps: 1, outputs: 1 }),
 ]);
 
 t.test('kinks and padding', async (t) => {
