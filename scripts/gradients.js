@@ -35,6 +35,8 @@ for (const { name, path } of selectedCases(program)) {
 
   const operands = inputs.map((input) => input && { ...input, data: elementsOf(input) });
   const testCase = { op, opset, attrs, inputs: operands, outputs: outputs.map(Boolean), constant, samples: 4 };
+  // Even in float64, it finds its statistics in float32.
+  if (op === 'GroupNormalization') testCase.precision = 'float32';
   const { problems, code, message } = await checkGradients(server.url, testCase).catch((error) => error);
   const outcome = code === 'UNIMPLEMENTED' ? 'missing' : problems?.length === 0 ? 'right' : 'wrong';
   if (outcome !== 'right') console.log(`${outcome.toUpperCase()} ${name}: ${problems?.[0] ?? message}`);

@@ -110,31 +110,40 @@ async function checkOrder(url, subject, order, { random, samples, precision }) {
       .filter((index) => Number.isFinite(input.data[index]))
       .map((index) => ({ name, index, at: input.data[index], found: found.data[index] }));
   });
-  const moved = ({ at }, sign) => round(at + sign * step * Math.max(1, Math.abs(at) / 16));
-  const variants = probes.flatMap((probe) =>
-    [-1, 1].map((sign) => {
-      const input = subject.inputs[probe.name];
-      return { ...subject.inputs, [probe.name]: withData(input, input.data.with(probe.index, moved(probe, sign))) };
-    }),
-  );
-  const neighbours = await evaluate(url, subject, variants);
+  const slopesAt = async (some, distance) => {
+    const moved = ({ at }, sign) => round(at + sign * distance * Math.max(1, Math.abs(at) / 16));
+    const variants = some.flatMap((probe) =>
+      [-1, 1].map((sign) => {
+        const input = subject.inputs[probe.name];
+        return { ...subject.inputs, [probe.name]: withData(input, input.data.with(probe.index, moved(probe, sign))) };
+      }),
+    );
+    const neighbours = await evaluate(url, subject, variants);
+    return some.map((probe, position) => {
+      const [left, right] = [-1, 1].map((sign, side) =>
+        slope(center, neighbours[2 * position + side], cotangents, moved(probe, sign) - probe.at, noise),
+      );
+      // Where the function is smooth this is the central difference and its error. At a kink it spans the subgradients.
+      const central = (left.value + right.value) / 2;
+      return { central, margin: Math.abs(right.value - left.value) / 2 + left.doubt + tolerance * Math.abs(central) };
+    });
+  };
 
   let compared = 0;
-  for (const [position, probe] of probes.entries()) {
-    const [left, right] = [-1, 1].map((sign, side) =>
-      slope(center, neighbours[2 * position + side], cotangents, moved(probe, sign) - probe.at, noise),
-    );
+  for (const [position, { central, margin }] of (await slopesAt(probes, step)).entries()) {
+    const probe = probes[position];
     // Past the edge of the domain there is nothing to compare with.
-    if (!Number.isFinite(left.value + right.value)) continue;
-    compared++;
-    // Where the function is smooth this is the central difference and its error. At a kink it spans the subgradients.
-    const central = (left.value + right.value) / 2;
-    const margin = Math.abs(right.value - left.value) / 2 + left.doubt + tolerance * Math.abs(central);
+    if (!Number.isFinite(central)) continue;
     if (!(Math.abs(probe.found - central) <= margin)) {
+      // Nor is there at a jump, where the difference grows without bound as the step shrinks.
+      const [closer] = await slopesAt([probe], step / 8);
+      if (Number.isFinite(probe.found) && Math.abs(closer.central) > 6 * Math.abs(central) && Math.abs(central) > 1)
+        continue;
       problems.push(
         `order ${order}: ${probe.name}[${probe.index}] has ${probe.found}, and differences give ${central}`,
       );
     }
+    compared++;
   }
   return { problems, compared, gradient };
 }

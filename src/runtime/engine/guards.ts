@@ -18,10 +18,15 @@ const notEmpty: Guard = ([{ data }]) => data.length === 0 && 'The first input ma
 const countAttributes = ['batch_dims', 'blocksize', 'group', 'hidden_size', 'kv_num_heads', 'num_heads', 'q_num_heads'];
 
 const guards: Readonly<Record<string, Guard>> = {
-  Attention: ([{ shape }], { attributes }) =>
-    shape.length === 3 &&
-    !(attributes.q_num_heads && attributes.kv_num_heads) &&
-    'Inputs of three dimensions need "q_num_heads" and "kv_num_heads".',
+  Attention([{ shape }], { attributes }) {
+    const { q_num_heads, kv_num_heads, qk_matmul_output_mode = 0 } = attributes;
+    if (![0, 1, 2, 3].includes(qk_matmul_output_mode as number)) return '"qk_matmul_output_mode" must be 0 to 3.';
+    return (
+      shape.length === 3 &&
+      !(q_num_heads && kv_num_heads) &&
+      'Inputs of three dimensions need "q_num_heads" and "kv_num_heads".'
+    );
+  },
   DFT: ([, ...options]) =>
     options.some((option) => option && option.data.length !== 1) && 'dft_length and axis must each be one number.',
   BatchNormalization: (_, { attributes: { training_mode = 0 } }) =>

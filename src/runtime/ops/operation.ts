@@ -50,8 +50,12 @@ function buildGraph(
   const key: Value | undefined = isRandom(signature.name, operands.length)
     ? { name: 'key', dtype: 'uint64' }
     : undefined;
-  // In training mode ONNX Runtime insists on the running statistics, although they are optional outputs.
-  const required = attributes.training_mode ? signature.outputs.length : requiredCount(signature.outputs);
+  // In training mode ONNX Runtime insists on BatchNormalization's statistics, although they are optional outputs. Before
+  // opset 14, listing any of them is what turns that mode on.
+  const isTraining =
+    signature.name === 'BatchNormalization' &&
+    (attributes.training_mode ?? (signature.since < 14 && wanted.length > 1));
+  const required = isTraining ? signature.outputs.length : requiredCount(signature.outputs);
   const outputs = Array.from({ length: Math.max(required, wanted.length) }, (_, position) => {
     const { type, optional } = parameterAt(signature.outputs, position)!;
     const skipped = optional && position >= required && !wanted[position];

@@ -64,6 +64,7 @@ t.test('so are the empty inputs and wild attributes that a kernel would crash on
     ['STFT', [filled(1, 16, 1), 8, filled(0)]],
     ['STFT', [filled(1, 16, 1), 8, null, 0]],
     ['Attention', [filled(1, 1, 3), filled(1, 1, 3), filled(1, 1, 3)], { q_num_heads: 3, kv_num_heads: 0 }],
+    ['Attention', new Array(3).fill(filled(1, 1, 1, 1)), { qk_matmul_output_mode: -1 }],
     ['DFT', [filled(1, 2, 2), null, []]],
     [
       'TfIdfVectorizer',
@@ -111,6 +112,14 @@ t.test('an output past the limit is refused before it is allocated, whatever mak
     const expected = { code: 'RESOURCE_EXHAUSTED', index: commands.length - 1, message: /--max-tensor-bytes/ };
     t.match(await attempt(commands), expected, commands.at(-1).op);
   }
+});
+
+t.test("an old BatchNormalization's statistics may be skipped", async (t) => {
+  const outputs = ['$y', null, null, null, null];
+  t.equal(
+    await attempt(op('BatchNormalization', ['m', [1, 1], [0, 0], [0, 0], [1, 1]], outputs, { opset: 13 })),
+    undefined,
+  );
 });
 
 t.test('strings have a limit of their own', async (t) => {
