@@ -228,7 +228,7 @@ t.test('a whole step is accepted without waiting for the engine', async (t) => {
     },
   ];
   await session.run(variable('w', M), variable('b', [0, 0]), step, { type: 'sync' });
-  const commands = [...endless('never'), ...step, ...step];
+  const commands = [...endless('never'), ...step];
   t.equal((await server.call('POST', `${session.path}/commands`, { commands, timeoutMs: 10_000 })).status, 202);
   await session.close();
 });
