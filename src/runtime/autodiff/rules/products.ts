@@ -1,5 +1,7 @@
 import { range, type Term } from '../../ops/term.js';
 import { rule, type Rules } from '../rule.js';
+import { classicalRules } from './classical.js';
+import { einsumRules } from './einsum.js';
 
 function swapLastAxes(x: Term): Term {
   const last = x.rank - 1;
@@ -18,7 +20,25 @@ function asMatrix(x: Term): Term {
   return x.rank === 2 ? x : x.reshape([x.shape.slice(0, -1).reduce((rows, size) => rows * size, 1), columns]);
 }
 
+/** Signed determinants of the minors. Unlike the determinant times the inverse, they hold for a singular matrix too. */
+function cofactors(x: Term): Term {
+  const [size, batch] = [x.shape.at(-1)!, x.rank - 2];
+  if (size < 2 || x.size === 0) return x.filled(1);
+  const allBut = range(size).map((omitted) => range(size).toSpliced(omitted, 1));
+  const minors = x.op('Gather', [allBut], { axis: -2 }).op('Gather', [allBut], { axis: -1 });
+  const signs = range(size).map((row) => range(size).map((column) => (-1) ** (row + column)));
+  return minors
+    .transpose([...range(batch), batch, batch + 2, batch + 1, batch + 3])
+    .op('Det')
+    .mul(signs);
+}
+
 export const productRules: Rules = {
+  ...classicalRules,
+  ...einsumRules,
+
+  Det: rule('inputs', ({ g, inputs: [x] }) => [() => g.op('Unsqueeze', [[-2, -1]]).mul(cofactors(x))]),
+
   MatMul: rule('others', ({ g, inputs: [a, b] }) => {
     // A vector is a matrix of one row on the left, and of one column on the right.
     const left = () => (a.rank === 1 ? a.op('Unsqueeze', [0]) : a);
