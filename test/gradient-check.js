@@ -139,9 +139,13 @@ async function checkOrder(url, subject, order, { random, samples, precision }) {
       const [closer] = await slopesAt([probe], step / 8);
       if (Number.isFinite(probe.found) && Math.abs(closer.central) > 6 * Math.abs(central) && Math.abs(central) > 1)
         continue;
-      problems.push(
-        `order ${order}: ${probe.name}[${probe.index}] has ${probe.found}, and differences give ${central}`,
-      );
+      // Where the curvature jumps, both sides are biased alike, but the difference closes in as the step shrinks.
+      const closesIn =
+        Math.abs(probe.found - closer.central) <= Math.abs(probe.found - central) / 6 && precision === 'float64';
+      if (!closesIn)
+        problems.push(
+          `order ${order}: ${probe.name}[${probe.index}] has ${probe.found}, and differences give ${central}`,
+        );
     }
     compared++;
   }

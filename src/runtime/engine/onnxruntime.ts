@@ -3,12 +3,15 @@
  * puts a turn of the event loop and three promises around every run and so triples the cost of a small op. That
  * binding is not a promised interface, so `package.json` pins the exact version.
  */
+import { env } from 'onnxruntime-node';
 import { binding, initOrt, type Binding } from 'onnxruntime-node/dist/binding.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { translateError } from './runtime-errors.js';
 
 type Feeds = Parameters<Binding.InferenceSession['run']>[0];
 
+// Its warnings can quote a caller's data, and its errors are thrown as well.
+env.logLevel = 'fatal';
 const fatalOnly = 4;
 const runOptions = { logSeverityLevel: fatalOnly } as const;
 

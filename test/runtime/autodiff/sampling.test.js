@@ -254,11 +254,6 @@ testSlopes('RoiAlign', [
   { op: 'RoiAlign', inputs: [draw(1, 1, 2, 2), draw(0, 4), []] },
 ]);
 
-// The kernel warns of a change to its "max" mode. The cases above will show if that ever comes.
-t.teardown(() => {
-  for (const log of server.logs) if (log.text?.includes('RoiAlignBase')) log.msg = 'expected engine output';
-});
-
 const linear = { coefficients: [0.5, -1, 2, 0.25, 1, 1.5], intercepts: [0.1, -0.2], targets: 2 };
 
 testSlopes('classical models', [
