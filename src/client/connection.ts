@@ -2,11 +2,14 @@
 import type { Command, CommandType, Result, StreamReply } from '../protocol/commands.js';
 import { EagerError } from '../protocol/errors.js';
 import { encodeMessage, splitFrame } from '../protocol/frames.js';
+import { Receipts, type Group } from './receipts.js';
 import type { Socket } from './socket.js';
+
+type OperandField = 'value' | 'inputs' | 'indices' | 'gradients' | 'learningRate' | 'outputGradients';
 
 /** A command as the client writes it, with bytes where the server will see a range. */
 export type Outgoing<Type extends CommandType = CommandType> = Type extends CommandType
-  ? { [Field in keyof Command<Type>]: Field extends 'value' | 'inputs' ? unknown : Command<Type>[Field] }
+  ? { [Field in keyof Command<Type>]: Field extends OperandField ? unknown : Command<Type>[Field] }
   : never;
 
 interface Request {
@@ -22,8 +25,14 @@ const utf8 = new TextDecoder();
 export class Connection {
   readonly #requests = new Map<number, Request>();
   readonly #failures = new Map<string, EagerError>();
+  /** By variable, the first update that failed since its failure was last thrown. */
+  readonly #failedUpdates = new Map<string, EagerError>();
+  readonly #receipts = new Receipts();
+  #issuesReceipts = false;
   #batch: Outgoing[] = [];
-  #group: unknown;
+  #group: Group | undefined;
+  /** Whether the batch has a command that could fail with nobody waiting to hear. */
+  #batchHasWork = false;
   #nextId = 1;
   #nameCount = 0;
   #unreported: EagerError | undefined;
@@ -38,23 +47,48 @@ export class Connection {
     return `t${this.#nameCount++}`;
   }
 
-  /**
-   * A list stops at its first failure. Commands of different groups never share one, so that a mistake in one piece
-   * of work does not abort another that happened to run in the same tick.
-   */
-  send(command: Outgoing, group: unknown): void {
-    if (this.#closed) throw this.#closed;
-    if (group !== this.#group || this.#batch.length >= commandsPerMessage) this.flush();
-    this.#group = group;
-    this.#add(command);
+  /** Rises with every name. */
+  get clock(): number {
+    return this.#nameCount;
   }
 
-  request<Type extends CommandType>(command: Outgoing<Type> & { type: Type }, group: unknown): Promise<Result<Type>> {
+  /** Until there is a variable or a tape, only the lists that are cut short pay for a receipt. */
+  issueReceipts(): void {
+    this.#issuesReceipts = true;
+  }
+
+  send(command: Outgoing, group: Group): void {
+    this.#join(group);
+    this.#add(command);
+    this.#batchHasWork = true;
+  }
+
+  request<Type extends CommandType>(command: Outgoing<Type> & { type: Type }, group: Group): Promise<Result<Type>> {
     return new Promise<Result>((resolve, reject) => {
-      const id = this.#nextId++;
-      this.send({ ...command, id }, group);
-      this.#requests.set(id, { resolve, reject });
+      this.#join(group);
+      this.#add({ ...command, id: this.#expect({ resolve, reject }) });
     }) as Promise<Result<Type>>;
+  }
+
+  /**
+   * Sends a change to variables, which goes ahead only if its step has succeeded so far. The step is the work that its
+   * operands belong to. When they do not tell, it could be any.
+   */
+  update(command: Outgoing, variables: readonly string[], operandGroups: Iterable<Group>, ownGroup: Group): void {
+    const step = [...operandGroups].filter(({ outermost }) => !outermost);
+    this.#joinAfter(step[0] ?? ownGroup, step.length > 0 ? step : 'all');
+    const reject = (error: EagerError): void => {
+      for (const name of variables) if (!this.#failedUpdates.has(name)) remember(this.#failedUpdates, name, error);
+    };
+    this.#add({ ...command, id: this.#expect({ resolve() {}, reject }) });
+    this.#batchHasWork = true;
+  }
+
+  /** Sends a command that goes ahead only if its group's work has succeeded so far. */
+  sendAfterSuccess(command: Outgoing, group: Group): void {
+    this.#joinAfter(group, [group]);
+    this.#add(command);
+    this.#batchHasWork = true;
   }
 
   release(name: string): void {
@@ -64,25 +98,36 @@ export class Connection {
     else this.#add({ type: 'release', names: [name] });
   }
 
-  /** Why the command that was to make this tensor failed, if it did. */
-  failureOf(name: string): EagerError | undefined {
+  /** For a read that failed: why the command that was to make this tensor failed, or an update of this variable. */
+  takeFailure(name: string, group: Group): EagerError | undefined {
+    this.#receipts.acknowledge(group);
     const failure = this.#failures.get(name);
     if (failure) this.#unreported = undefined;
+    const failedUpdate = this.takeFailedUpdate(name, group);
+    return failure ?? failedUpdate;
+  }
+
+  takeFailedUpdate(name: string, group: Group): EagerError | undefined {
+    const failure = this.#failedUpdates.get(name);
+    if (!failure) return undefined;
+    this.#failedUpdates.delete(name);
+    this.#receipts.acknowledge(group);
+    this.#receipts.acknowledgeFailed();
     return failure;
   }
 
   /** The first failure that no read has brought to light. */
   takeUnreported(): EagerError | undefined {
-    const failure = this.#unreported;
+    const failure = this.#unreported ?? this.#failedUpdates.values().next().value;
     this.#unreported = undefined;
+    this.#failedUpdates.clear();
+    this.#receipts.acknowledgeFailed();
     return failure;
   }
 
-  flush(): void {
-    if (this.#batch.length === 0) return;
-    const batch = this.#batch;
-    this.#batch = [];
-    if (!this.#closed) this.socket.send(encodeMessage(batch));
+  /** Sends the batch although its work goes on. */
+  cut(): void {
+    this.#flush(true);
   }
 
   close(reason: EagerError): void {
@@ -92,8 +137,50 @@ export class Connection {
     this.socket.close();
   }
 
+  /**
+   * A list stops at its first failure. Commands of different groups never share one, so that a mistake in one piece
+   * of work does not abort another that happened to run in the same tick.
+   */
+  #join(group: Group): void {
+    if (this.#closed) throw this.#closed;
+    if (group !== this.#group) this.#flush(this.#issuesReceipts);
+    else if (this.#batch.length >= commandsPerMessage) this.cut();
+    this.#group = group;
+  }
+
+  /** The next command is aborted if a list of the `earlier` groups has failed, and the caller has not heard. */
+  #joinAfter(group: Group, earlier: readonly Group[] | 'all'): void {
+    this.#join(group);
+    for (const name of this.#receipts.of(earlier)) this.#add({ type: 'describe', name });
+  }
+
   #add(command: Outgoing): void {
-    if (this.#batch.push(command) === 1) queueMicrotask(() => this.flush());
+    if (this.#batch.push(command) === 1) queueMicrotask(() => this.#flush(this.#issuesReceipts));
+  }
+
+  #expect(request: Request): number {
+    this.#requests.set(this.#nextId, request);
+    return this.#nextId++;
+  }
+
+  #flush(withReceipt: boolean): void {
+    if (this.#batch.length === 0 || this.#closed) return;
+    const batch = this.#batch;
+    if (withReceipt && this.#batchHasWork) batch.push(this.#receiptFor(this.#group!));
+    this.#batch = [];
+    this.#batchHasWork = false;
+    this.socket.send(encodeMessage(batch));
+  }
+
+  #receiptFor(group: Group): Outgoing {
+    const name = this.freshName();
+    const settle = (error?: EagerError): void => {
+      if (error) remember(this.#failures, name, error);
+      this.#receipts.settle(group, name, !error);
+      this.release(name);
+    };
+    const id = this.#expect({ resolve: () => settle(), reject: settle });
+    return { type: 'put', name, value: this.#receipts.issue(group, name) ?? true, id };
   }
 
   #receive(message: string | Uint8Array[]): void {
@@ -119,15 +206,16 @@ export class Connection {
     if (type === undefined) return this.close(error);
     for (const name of names) this.release(name);
     if (type !== 'release') this.#unreported ??= error;
-    for (const name of outputs) this.#failures.set(name, error);
-    for (const name of this.#failures.keys()) {
-      if (this.#failures.size <= failuresRemembered) break;
-      this.#failures.delete(name);
-    }
+    for (const name of outputs) remember(this.#failures, name, error);
   }
 
-  /** A failed command binds no name, so what uses its output hears only that the name is unknown. */
+  /** A failed command binds no name, so what uses its output, or comes after that, hears only that it is unknown. */
   #rootOf(error: EagerError): EagerError {
-    return (error.reason === 'NAME_UNKNOWN' && this.#failures.get(error.subject ?? '')) || error;
+    const { reason, subject = '' } = (error.code === 'ABORTED' && error.cause) || error;
+    return (reason === 'NAME_UNKNOWN' && this.#failures.get(subject)) || error;
   }
+}
+
+function remember(failures: Map<string, EagerError>, name: string, error: EagerError): void {
+  if (failures.set(name, error).size > failuresRemembered) failures.delete(failures.keys().next().value!);
 }

@@ -3,6 +3,7 @@ import { storage, type Dtype, type FixedDtype } from '../protocol/dtypes.js';
 import { invalid } from '../protocol/errors.js';
 import { bytesOf, type FixedData, type Shape } from '../protocol/tensor.js';
 import type { Connection } from './connection.js';
+import type { Group } from './receipts.js';
 import { Tensor, type Element, type Nested } from './tensor.js';
 
 /** Values with their dtype, which is also what `Tensor.read` gives. */
@@ -18,15 +19,18 @@ export type Operand = Tensor | TensorData | FixedData | number | bigint | boolea
 const copiedBytes = 64 * 1024;
 
 export class OperandWriter {
+  /** The pieces of work that the tensors among the operands belong to. */
+  readonly groups = new Set<Group>();
   /** Whether an operand still points into the caller's memory. */
-  borrows = false;
+  #borrows = false;
 
   constructor(private readonly connection: Connection) {}
 
   write(operand: Operand | null | undefined): unknown {
     if (operand == null) return null;
     if (operand instanceof Tensor) {
-      if (operand.owner.connection !== this.connection) throw invalid('This tensor belongs to another session.');
+      operand.checkSession(this.connection);
+      this.groups.add(operand.owner.group);
       return operand.name;
     }
     if (typeof operand === 'string') throw invalid('A string is no operand. Make a tensor of it with tensor().');
@@ -38,12 +42,17 @@ export class OperandWriter {
     if (!ArrayBuffer.isView(data)) return { dtype, shape: copyLists(shape), data: copyLists(data) };
     // Bytes of another dtype would be misread, so such an array goes as values, which the server checks.
     if (dtype === 'string' || !(data instanceof storage[dtype])) return this.write({ dtype, shape, data: [...data] });
-    this.borrows ||= data.byteLength >= copiedBytes;
+    this.#borrows ||= data.byteLength >= copiedBytes;
     return {
       dtype,
       shape: copyLists(shape),
       bytes: data.byteLength < copiedBytes ? bytesOf(data).slice() : bytesOf(data),
     };
+  }
+
+  /** Call once the command is with the connection. */
+  finish(): void {
+    if (this.#borrows) this.connection.cut();
   }
 }
 

@@ -1,17 +1,34 @@
 import type { Dtype } from '../protocol/dtypes.js';
 import { invalid } from '../protocol/errors.js';
-import type { FixedData, Shape } from '../protocol/tensor.js';
+import type { Shape } from '../protocol/tensor.js';
 import type { Connection, Outgoing } from './connection.js';
-import { copyLists, dtypeOf, OperandWriter, type Operand } from './operands.js';
+import { copyLists, OperandWriter, type Operand, type TensorData } from './operands.js';
 import { WithOperators, type OpOptions } from './operator-methods.js';
-import { Tensor, type Element, type Nested, type Owner } from './tensor.js';
+import { Optimizer, type AdamOptions, type SgdOptions } from './optimizer.js';
+import { Resource, type Owner } from './resource.js';
+import { Tape, type TapeMethods, type TapeOptions } from './tape.js';
+import { Tensor } from './tensor.js';
+import { isPlain, type Tree } from './trees.js';
+import { operandOf, shapeWithin, type DeclaredShape, type Values } from './values.js';
+import { Variable } from './variable.js';
 
 export interface TensorOptions {
-  /** By default a typed array's own, and otherwise float32, bool or string. */
+  /** By default a typed array's own, and otherwise float32, bool, string, or int64 for bigints. */
   dtype?: Dtype;
-  /** The shape of flat values. Its dtype must then be given or follow from a typed array, or it is float32. */
+  /** The shape of flat values. */
   shape?: Shape;
 }
+
+export interface VariableOptions {
+  /** By default the value's own, as for a tensor. */
+  dtype?: Dtype;
+  /** The shapes that it may have, with null for a size that may change. Flat values take this shape. */
+  shape?: DeclaredShape;
+  /** A name for other sessions to attach to. If it exists already, it keeps its value. */
+  shared?: string;
+}
+
+export type TapeScope = Scope & TapeMethods;
 
 /**
  * Makes tensors and owns them. A scope is an object and not a global stack, so it is safe across `await`, and many
@@ -27,18 +44,27 @@ export class Scope extends WithOperators {
     super();
     this.#parent = parent;
     // The scopes that a session opens are separate pieces of work, and the scopes inside one are part of it.
-    const group = parent && parent.#parent ? parent.#owner.group : this;
-    this.#owner = { connection, group, tensors: new Set() };
+    const group = parent && parent.#parent ? parent.#owner.group : { outermost: !parent };
+    this.#owner = { connection, group, resources: new Set() };
   }
 
-  readonly tensor = (values: FixedData | Nested<Element>, { dtype, shape }: TensorOptions = {}): Tensor => {
+  readonly tensor = (values: Values, { dtype, shape }: TensorOptions = {}): Tensor => {
     const writer = this.#writer();
-    const natural = ArrayBuffer.isView(values) ? dtypeOf(values) : typeof values === 'string' ? 'string' : undefined;
-    const known = dtype ?? natural ?? (shape && 'float32');
-    const value = writer.write(known ? { dtype: known, shape, data: values } : (values as Operand));
+    const value = writer.write(operandOf(values, dtype, shape));
     const name = this.#owner.connection.freshName();
-    return this.#send({ type: 'put', name, value }, writer, [name])[0]!;
+    this.#send({ type: 'put', name, value }, writer);
+    return new Tensor(name, this.#owner);
   };
+
+  readonly variable = (first: Values | Tensor | TensorData, options: VariableOptions = {}): Variable => {
+    const isTyped = first instanceof Tensor || (typeof first === 'object' && 'dtype' in first);
+    const operand = isTyped ? first : operandOf(first, options.dtype, shapeWithin(options.shape, first));
+    return this.#createVariable(operand, options);
+  };
+
+  /** Finds a shared variable and never makes one, so that a restarted server cannot reset a model unnoticed. */
+  readonly attach = (shared: string, expected: Omit<VariableOptions, 'shared'> = {}): Variable =>
+    this.#createVariable(null, { ...expected, shared });
 
   /** Calls any operator by ONNX's name, for an old opset or a name that is known only at run time. */
   readonly op = (
@@ -54,20 +80,22 @@ export class Scope extends WithOperators {
       const isTensor = typeof value === 'object' && value !== null && 'dtype' in value;
       (attrs ??= {})[name] = isTensor ? writer.write(value as Operand) : copyLists(value);
     }
+    const { connection } = this.#owner;
     const outputs: string[] = [];
-    while (outputs.length < count) outputs.push(this.#owner.connection.freshName());
-    return this.#send({ type: 'op', op, inputs, attrs, outputs, opset, device }, writer, outputs);
+    while (outputs.length < count) outputs.push(connection.freshName());
+    this.#send({ type: 'op', op, inputs, attrs, outputs, opset, device }, writer);
+    return outputs.map((name) => new Tensor(name, this.#owner, connection.clock));
   };
 
   /**
    * Runs `body` in a new scope, and frees that scope's tensors when the body returns, throws, or its promise settles.
-   * The tensors that it returns, alone or in arrays and plain objects, pass to this scope.
+   * The tensors, variables and optimisers that it returns, alone or in arrays and plain objects, pass to this scope.
    */
   readonly scope = <Returned>(body: (scope: Scope) => Returned): Returned => {
     const inner = new Scope(this.#owner.connection, this);
     const finish = <Value>(value: Value): Value => {
-      for (const tensor of this.#ended ? [] : tensorsIn(value, new Set())) {
-        if (inner.#owner.tensors.has(tensor)) tensor.moveTo(this.#owner);
+      for (const resource of this.#ended ? [] : resourcesIn(value, new Set())) {
+        if (inner.#owner.resources.has(resource)) resource.moveTo(this.#owner);
       }
       inner.#end();
       return value;
@@ -84,35 +112,62 @@ export class Scope extends WithOperators {
     }
   };
 
-  /** Takes a tensor over from an inner scope, so that it lives as long as this one. */
-  readonly keep = (tensor: Tensor): Tensor => {
-    this.#writer().write(tensor);
-    tensor.moveTo(this.#owner);
-    return tensor;
+  /** Like `scope`, with a gradient tape that records until the scope's first gradient or its end. */
+  readonly tape = <Returned>(body: (tape: TapeScope) => Returned, options: TapeOptions = {}): Returned =>
+    this.scope((inner) => {
+      const { watch, gradient } = new Tape(inner.#owner, options);
+      return body(Object.assign(inner, { watch, gradient }));
+    });
+
+  readonly sgd = <const Variables extends Tree<Variable>>(variables: Variables, options: SgdOptions) =>
+    new Optimizer(this.#openOwner(), 'sgd', variables, options);
+
+  readonly adam = <const Variables extends Tree<Variable>>(variables: Variables, options: AdamOptions) =>
+    new Optimizer(this.#openOwner(), 'adam', variables, options);
+
+  readonly adamw = <const Variables extends Tree<Variable>>(variables: Variables, options: AdamOptions) =>
+    new Optimizer(this.#openOwner(), 'adamw', variables, options);
+
+  /** Takes a tensor, variable or optimiser over from an inner scope, so that it lives as long as this one. */
+  readonly keep = <Kept extends Resource>(resource: Kept): Kept => {
+    resource.checkSession(this.#openOwner().connection);
+    resource.moveTo(this.#owner);
+    return resource;
   };
+
+  #createVariable(operand: Operand | null, { dtype, shape, shared }: VariableOptions): Variable {
+    const writer = this.#writer();
+    const value = writer.write(operand);
+    const { connection } = this.#owner;
+    const name = connection.freshName();
+    connection.issueReceipts();
+    this.#send({ type: 'variable.create', name, value, dtype, shape: shape && [...shape], shared }, writer);
+    return new Variable(name, this.#owner, shared);
+  }
 
   #end(): void {
     this.#ended = true;
-    for (const tensor of this.#owner.tensors) tensor.release();
+    for (const resource of this.#owner.resources) resource.release();
+  }
+
+  #openOwner(): Owner {
+    if (this.#ended) throw invalid('This scope has ended. Await its work before its body returns.');
+    return this.#owner;
   }
 
   #writer(): OperandWriter {
-    if (this.#ended) throw invalid('This scope has ended. Await its work before its body returns.');
-    return new OperandWriter(this.#owner.connection);
+    return new OperandWriter(this.#openOwner().connection);
   }
 
-  #send(command: Outgoing, writer: OperandWriter, names: readonly string[]): Tensor[] {
-    const { connection, group } = this.#owner;
-    connection.send(command, group);
-    if (writer.borrows) connection.flush();
-    return names.map((name) => new Tensor(name, this.#owner));
+  #send(command: Outgoing, writer: OperandWriter): void {
+    this.#owner.connection.send(command, this.#owner.group);
+    writer.finish();
   }
 }
 
-function tensorsIn(value: unknown, seen: Set<unknown>): Tensor[] {
-  if (value instanceof Tensor) return [value];
-  if (typeof value !== 'object' || value === null || seen.has(value)) return [];
+function resourcesIn(value: unknown, seen: Set<unknown>): Resource[] {
+  if (value instanceof Resource) return [value];
+  if (!isPlain(value) || seen.has(value)) return [];
   seen.add(value);
-  const isPlain = Array.isArray(value) || Object.getPrototypeOf(value) === Object.prototype;
-  return isPlain ? Object.values(value).flatMap((item) => tensorsIn(item, seen)) : [];
+  return Object.values(value).flatMap((item) => resourcesIn(item, seen));
 }

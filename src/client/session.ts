@@ -2,6 +2,7 @@ import { EagerError, type ErrorBody } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
 import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
 import { Connection } from './connection.js';
+import type { Group } from './receipts.js';
 import { Scope } from './scope.js';
 import { openSocket } from './socket.js';
 
@@ -45,26 +46,27 @@ export class Session extends Scope {
 
   /** Waits for everything sent so far, and throws the first failure that no read has thrown. */
   async sync(): Promise<void> {
-    await this.#connection.request({ type: 'sync' }, {});
+    await this.#connection.request({ type: 'sync' }, apart());
     const failure = this.#connection.takeUnreported();
     if (failure) throw failure;
   }
 
   /** Lets an asynchronous session run again after a failure. */
   async clear(): Promise<void> {
-    await this.#connection.request({ type: 'executor.clear' }, {});
+    await this.#connection.request({ type: 'executor.clear' }, apart());
     this.#connection.takeUnreported();
   }
 
   /** Drops the work that has not finished. */
   async cancel(): Promise<void> {
-    await this.#connection.request({ type: 'executor.cancel' }, {});
+    await this.#connection.request({ type: 'executor.cancel' }, apart());
   }
 
   /** What the session holds once everything sent so far has run. */
   async describe(): Promise<SessionDescription> {
-    // A release that a failure aborted is sent again, and the second wait is for that.
-    for (let wait = 0; wait < 2; wait++) await this.#connection.request({ type: 'sync' }, {}).catch(() => undefined);
+    // The second wait is for the releases that replies bring on: of receipts, and those that a failure aborted.
+    for (let wait = 0; wait < 2; wait++)
+      await this.#connection.request({ type: 'sync' }, apart()).catch(() => undefined);
     return this.#call('GET');
   }
 
@@ -78,6 +80,11 @@ export class Session extends Scope {
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }
+}
+
+/** A group of its own, so that no failure in the same tick aborts the command. */
+function apart(): Group {
+  return { outermost: false };
 }
 
 async function call<Reply>(method: string, url: string, token: string | undefined, body?: object): Promise<Reply> {

@@ -2,29 +2,21 @@ import type { Result } from '../protocol/commands.js';
 import { invalid } from '../protocol/errors.js';
 import { formatShape, viewAs, type HostTensor, type Shape } from '../protocol/tensor.js';
 import { elementsOf } from '../protocol/values.js';
-import type { Connection } from './connection.js';
+import { Resource, type Owner } from './resource.js';
 
 export type Element = number | bigint | boolean | string;
 export type Nested<Item> = Item | readonly Nested<Item>[];
 
-/** What holds a tensor, and frees it when it ends. */
-export interface Owner {
-  readonly connection: Connection;
-  readonly tensors: Set<Tensor>;
-  /** Commands of one group may share a list. */
-  readonly group: unknown;
-}
-
 /** A tensor on the server. It exists from the moment its op is called; only reading it waits. */
-export class Tensor {
-  #owner: Owner | undefined;
-
+export class Tensor extends Resource {
   /** @internal */
   constructor(
     readonly name: string,
     owner: Owner,
+    /** @internal The connection's clock when an op made it, and 0 if none did. */
+    readonly computedAt = 0,
   ) {
-    this.moveTo(owner);
+    super(owner);
   }
 
   /** The values in a typed array. float16 comes as its raw bits, and bool as bytes. */
@@ -51,38 +43,25 @@ export class Tensor {
     return this.#ask('describe', {});
   }
 
-  /** Ops that were already called still get their input. Releasing twice does nothing. */
-  release(): void {
-    this.#owner?.connection.release(this.name);
-    this.#owner?.tensors.delete(this);
-    this.#owner = undefined;
+  protected get noun(): string {
+    return 'tensor';
   }
 
-  [Symbol.dispose](): void {
-    this.release();
-  }
-
-  /** @internal */
-  get owner(): Owner {
-    if (!this.#owner)
-      throw invalid('This tensor was released, or its scope has ended. Return it from the scope to keep it.');
-    return this.#owner;
-  }
-
-  /** @internal */
-  moveTo(owner: Owner): void {
-    this.#owner?.tensors.delete(this);
-    this.#owner = owner;
-    owner.tensors.add(this);
+  protected names(): string[] {
+    return [this.name];
   }
 
   async #ask<Type extends 'read' | 'describe'>(type: Type, fields: object): Promise<Result<Type>> {
     const { connection, group } = this.owner;
+    let result;
     try {
-      return (await connection.request({ type: type as 'read', name: this.name, ...fields }, group)) as Result<Type>;
+      result = await connection.request({ type: type as 'read', name: this.name, ...fields }, group);
     } catch (error) {
-      throw connection.failureOf(this.name) ?? error;
+      throw connection.takeFailure(this.name, group) ?? error;
     }
+    const failure = connection.takeFailedUpdate(this.name, group);
+    if (failure) throw failure;
+    return result as Result<Type>;
   }
 }
 

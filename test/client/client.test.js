@@ -51,6 +51,16 @@ t.test("JavaScript's values cross exactly", async (t) => {
   t.strictSame(await identity(await tensor(Uint16Array.of(1, 2), { shape: [2, 1] }).read()).toArray(), [[1], [2]]);
 });
 
+t.test('values have their natural dtype, with a shape or without', async (t) => {
+  const { tensor } = await open(t);
+  t.strictSame(await tensor([true, false], { shape: [2] }).toArray(), [true, false]);
+  t.strictSame(await tensor(['a', 'b'], { shape: [2, 1] }).toArray(), [['a'], ['b']]);
+  t.strictSame(await tensor([1n, 2n]).read(), { dtype: 'int64', shape: [2], data: BigInt64Array.of(1n, 2n) });
+  t.strictSame(await tensor([[2n ** 62n + 1n]]).toArray(), [[2n ** 62n + 1n]]);
+  t.match(await tensor([1, 2], { shape: [2, 1] }).describe(), { dtype: 'float32', shape: [2, 1] });
+  await t.rejects(tensor([16_777_217]).read(), /would round/);
+});
+
 t.test('an array may be reused as soon as the call returns', async (t) => {
   const { tensor } = await open(t);
   for (const array of [[1, 1], new Float32Array(2).fill(1), new Float32Array(2 ** 21).fill(1)]) {

@@ -1,4 +1,4 @@
-import { connect, type Tensor } from 'eagerd/client';
+import { connect, grad, valueAndGrad, type Optimizer, type Scope, type Tensor, type Variable } from 'eagerd/client';
 
 await using session = await connect();
 const { tensor, matMul, topK, concat, cast, layerNormalization } = session;
@@ -17,3 +17,34 @@ topK(x, 1, { larget: false });
 concat([x, x]);
 // @ts-expect-error This is no dtype.
 cast(x, { to: 'float' });
+
+const model = { weight: session.variable([[1], [2]]), bias: session.attach('bias', { shape: [null] }) };
+const loss = ({ add, matMul }: Scope, { weight, bias }: typeof model, input: Tensor) =>
+  add(matMul(input, weight), bias);
+const cube = ({ pow }: Scope, input: Tensor) => pow(input, 3);
+using optimizer = session.adamw(model, { learningRate: 0.1, beta1: 0.8 });
+
+export const kept: Variable = session.keep(model.weight);
+export const plain: Optimizer<Variable> = session.sgd(model.weight, { learningRate: x, momentum: 0.9 });
+export const both: [Tensor, { weight: Tensor; bias: Tensor }] = valueAndGrad(loss)(session, model, x);
+export const second: Tensor = grad(grad(cube))(session, x);
+export const later: Promise<Tensor> = grad(async (scope, input: Tensor) => cube(scope, input))(session, x);
+export const taped: [Tensor, Tensor] = session.tape(
+  ({ mul, gradient }) => gradient([mul(x, x), x], [x, model.bias], { outputGradients: [[[1, 2]], null] }),
+  { watch: x, persistent: true },
+);
+optimizer.step(both[1], { learningRate: 0.01 });
+model.weight.assignSub([[1]], { rows: [0] });
+
+// @ts-expect-error A tensor never changes.
+x.assign(1);
+// @ts-expect-error Only variables can be trained.
+session.sgd([x], { learningRate: 1 });
+// @ts-expect-error This setting is sgd's.
+session.adam(model, { learningRate: 1, momentum: 0.9 });
+// @ts-expect-error A gradient is missing.
+optimizer.step({ weight: x });
+// @ts-expect-error The function's last argument is missing.
+grad(loss)(session, model);
+// @ts-expect-error Only a tape's scope gives gradients.
+session.gradient(x, x);

@@ -1,0 +1,102 @@
+import { invalid } from '../protocol/errors.js';
+import { OperandWriter, type Operand } from './operands.js';
+import { Resource, type Owner } from './resource.js';
+import { Tensor } from './tensor.js';
+import { alongLeaves, leavesOf, mapLeaves, type Like, type Tree } from './trees.js';
+import { Variable } from './variable.js';
+
+export interface TapeOptions {
+  /** Tensors to watch from the start. Variables are watched when they are used. */
+  watch?: Tree<Tensor>;
+  /** Lets the tape give more than one gradient. */
+  persistent?: boolean;
+}
+
+export interface TapeMethods {
+  /** Records the ops that these tensors flow into from now on. */
+  readonly watch: (tensors: Tree<Tensor>) => void;
+  /**
+   * Stops recording, and differentiates the targets' sum. The result has the structure of `sources`, with zeros for one
+   * that leads to no target. `outputGradients` has the structure of `targets`, and is by default ones.
+   */
+  readonly gradient: <const Targets extends Tree<Tensor>, const Sources extends Tree<Tensor>>(
+    targets: Targets,
+    sources: Sources,
+    options?: { outputGradients?: Like<Targets, Operand | null> },
+  ) => Like<Sources>;
+}
+
+export class Tape extends Resource implements TapeMethods {
+  readonly #name: string;
+  readonly #startedAt: number;
+  readonly #persistent: boolean;
+  readonly #watched = new WeakSet<Tensor>();
+  #usedUp = false;
+
+  constructor(owner: Owner, { watch = [], persistent = false }: TapeOptions) {
+    super(owner);
+    const { connection, group } = owner;
+    this.#name = connection.freshName();
+    this.#startedAt = connection.clock;
+    this.#persistent = persistent;
+    connection.issueReceipts();
+    connection.send({ type: 'tape.start', name: this.#name, watch: this.#noteWatched(watch), persistent }, group);
+  }
+
+  readonly watch: TapeMethods['watch'] = (tensors) => {
+    const { connection, group } = this.#usableOwner();
+    connection.send({ type: 'tape.watch', tape: this.#name, names: this.#noteWatched(tensors) }, group);
+  };
+
+  readonly gradient: TapeMethods['gradient'] = (targets, sources, { outputGradients: seeds } = {}) => {
+    const owner = this.#usableOwner();
+    const { connection, group } = owner;
+    const writer = new OperandWriter(connection);
+    const names = { targets: this.#namesOf(leavesOf(targets)), sources: this.#namesOf(leavesOf(sources)) };
+    for (const source of leavesOf(sources)) this.#checkFollowed(source);
+    const outputGradients =
+      seeds === undefined
+        ? undefined
+        : alongLeaves(targets, seeds, 'outputGradients').map((seed) => writer.write(seed as Operand));
+    const outputs = names.sources.map(() => connection.freshName());
+    // A `tape.watch` that a failure aborted must not make for zeros. And only by waiting could a null be told.
+    connection.sendAfterSuccess(
+      { type: 'tape.gradient', tape: this.#name, ...names, outputs, outputGradients, unconnected: 'zeros' },
+      group,
+    );
+    writer.finish();
+    this.#usedUp = !this.#persistent;
+    let position = 0;
+    return mapLeaves(sources, () => new Tensor(outputs[position++]!, owner, connection.clock));
+  };
+
+  protected get noun(): string {
+    return 'tape';
+  }
+
+  protected names(): string[] {
+    return [this.#name];
+  }
+
+  #usableOwner(): Owner {
+    if (this.#usedUp) throw invalid('This tape has given its gradient. For more than one, set { persistent: true }.');
+    return this.owner;
+  }
+
+  #namesOf(tensors: readonly Tensor[]): string[] {
+    for (const tensor of tensors) tensor.checkSession(this.owner.connection);
+    return tensors.map(({ name }) => name);
+  }
+
+  #noteWatched(tree: Tree<Tensor>): string[] {
+    const tensors = leavesOf(tree);
+    for (const tensor of tensors) this.#watched.add(tensor);
+    return this.#namesOf(tensors);
+  }
+
+  /** A forgotten `watch` would otherwise pass for a gradient of zeros. */
+  #checkFollowed(source: Tensor): void {
+    if (source instanceof Variable || this.#watched.has(source) || source.computedAt > this.#startedAt) return;
+    throw invalid(`The tape never watched the source "${source.name}". Call watch() on it before it is used.`);
+  }
+}

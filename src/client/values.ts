@@ -1,0 +1,34 @@
+/** The dtype and shape that JavaScript's values have when they become a tensor or a variable. */
+import type { Dtype } from '../protocol/dtypes.js';
+import type { FixedData, Shape } from '../protocol/tensor.js';
+import { dtypeOf, type Operand } from './operands.js';
+import type { Element, Nested } from './tensor.js';
+
+export type Values = FixedData | Nested<Element>;
+
+/** null is a size that may change. */
+export type DeclaredShape = readonly (number | null)[];
+
+const dtypesByType: Partial<Record<string, Dtype>> = { boolean: 'bool', string: 'string', bigint: 'int64' };
+
+/** Plain numbers with no shape stay bare, so that the server refuses an integer that float32 would round. */
+export function operandOf(values: Values, dtype: Dtype | undefined, shape: Shape | undefined): Operand {
+  const known = dtype ?? naturalDtype(values) ?? (shape && 'float32');
+  return known ? { dtype: known, shape, data: values } : (values as Operand);
+}
+
+/** The shape that flat values take in a variable. Other values show their own. */
+export function shapeWithin(declared: DeclaredShape | undefined, values: Values): Shape | undefined {
+  if (!declared || typeof values !== 'object' || typeof values[0] === 'object') return undefined;
+  if (declared.length === 1) return undefined;
+  const fixed = declared.reduce<number>((product, size) => product * (size ?? 1), 1);
+  const free = declared.indexOf(null);
+  return declared.map((size, axis) => size ?? (axis === free ? Math.ceil(values.length / (fixed || 1)) : 1));
+}
+
+function naturalDtype(values: Values): Dtype | undefined {
+  if (ArrayBuffer.isView(values)) return dtypeOf(values);
+  let first: unknown = values;
+  while (Array.isArray(first) || ArrayBuffer.isView(first)) first = (first as ArrayLike<unknown>)[0];
+  return dtypesByType[typeof first];
+}
