@@ -1,3 +1,172 @@
-import type { Rules } from '../rule.js';
+import { elementCount } from '../../../protocol/tensor.js';
+import { op, outputsOf, type Term } from '../../ops/term.js';
+import { composite, rule, zeros, type Backward, type Keeps, type Rule, type Rules } from '../rule.js';
+import {
+  after,
+  convolve,
+  each,
+  missImage,
+  spatialAxes,
+  spatialShape,
+  spread,
+  windowsOf,
+  type WindowAttributes,
+  type Windows,
+} from './windows.js';
 
-export const poolRules: Rules = {};
+interface PoolAttributes extends WindowAttributes {
+  kernel_shape: readonly number[];
+}
+
+/** `gradient` is called only when there is something in the windows. */
+function pool<Attributes>(
+  keeps: Keeps,
+  gradient: (step: Backward<PoolAttributes & Attributes>, windows: Windows) => Term,
+): Rule {
+  return rule<PoolAttributes & Attributes>(keeps, (step) => {
+    const { g, inputs, attributes } = step;
+    const windows = windowsOf(spatialShape(inputs[0]), spatialShape(g), attributes.kernel_shape, attributes);
+    return [g.size === 0 || missImage(windows) ? zeros(inputs[0]) : () => gradient(step, windows)];
+  });
+}
+
+/** Adds each window's value to every element of that window. */
+function spreadEvenly(values: Term, windows: Windows, weight = 1): Term {
+  const channels = values.shape[1]!;
+  return spread(values, values.filled(weight, [channels, 1, ...each(windows, 'kernel')]), windows, channels);
+}
+
+/** One channel of one image. It is float32, in which counts are exact. */
+function onesLike(x: Term, shape: readonly number[]): Term {
+  return x.constant(1, 'float32').expand([1, 1, ...shape]);
+}
+
+/** How many elements of the image each window holds. Dilated taps can straddle it, and hold none. */
+function occupancy(x: Term, windows: Windows): Term {
+  return convolve(onesLike(x, spatialShape(x)), onesLike(x, each(windows, 'kernel')), windows);
+}
+
+/** Sums `values` into zeros of this shape, at positions that count through all of it. */
+function addAt(shape: readonly number[], positions: Term, values: Term): Term {
+  const updates = [positions.reshape([-1]), values.reshape([-1])];
+  return values
+    .filled(0, [elementCount(shape)])
+    .op('ScatterElements', updates, { reduction: 'add' })
+    .reshape(shape);
+}
+
+function countTo(x: Term, length: number): Term {
+  return x.constant(0, 'int64').op('Range', [length, 1]);
+}
+
+/** `toElements` takes a value for each window to its elements. A norm of zero has a gradient of zeros. */
+function normGradient({ g, y, inputs: [x] }: Backward<unknown>, p: number, toElements: (values: Term) => Term): Term {
+  if (p === 1) return x.op('Sign').mul(toElements(g));
+  // The kernel takes its powers in float32, and they would overflow float16.
+  const [elements, norm] = [x.cast('float32'), y.cast('float32')];
+  const power = (base: Term) => (p === 2 ? base : base.op('Pow', [p - 1]));
+  const slope = p === 2 ? elements : elements.op('Sign').mul(power(elements.op('Abs')));
+  const isZero = norm.op('Equal', [0]);
+  const scale = op('Where', [isZero, 0, g.cast('float32').div(power(op('Where', [isZero, 1, norm])))]);
+  return slope.mul(toElements(scale)).cast(x.dtype);
+}
+
+/**
+ * The kernel does not tell where its maxima are. So it is run again on each element's place in the order of its own
+ * plane, from 1 up, and the largest place in a bin names the element. An empty bin gives 0, which names none.
+ */
+function roiPoolGradient({ g, inputs: [x, rois], attributes }: Backward<Record<string, unknown>>): Term {
+  const [batch, channels] = x.shape as [number, number];
+  const pixels = elementCount(spatialShape(x));
+  const [, descending] = outputsOf('TopK', [x.reshape([batch, channels, pixels]), [pixels]], {}, { outputs: 2 });
+  const countdown = countTo(x, pixels).subFrom(pixels).expand([batch, channels, pixels]);
+  const places = countdown.op('ScatterElements', [descending, countdown], { axis: 2 });
+  const winners = places
+    .reshape(x.shape)
+    .cast('float32')
+    .op('MaxRoiPool', [rois.cast('float32')], attributes);
+
+  const images = rois.op('Gather', [[0]], { axis: 1 }).cast('int64');
+  const planes = images
+    .mul(channels)
+    .add(countTo(x, channels))
+    .op('Unsqueeze', [[2, 3]]);
+  const byPlace = addAt([batch, channels, pixels + 1], planes.mul(pixels + 1).add(winners.cast('int64')), g);
+  return byPlace.op('GatherElements', [places], { axis: 2 }).reshape(x.shape);
+}
+
+export const poolRules: Rules = {
+  AveragePool: pool('nothing', ({ g, inputs: [x], attributes, opset }, windows) => {
+    if (windows.every((axis) => axis.before <= 0 && after(axis) <= 0)) {
+      return spreadEvenly(g, windows, 1 / elementCount(attributes.kernel_shape));
+    }
+    // Which padding counts towards the divisor depends on the version of the kernel, so the kernel is asked.
+    const [average] = outputsOf('AveragePool', [onesLike(x, spatialShape(x))], { ...attributes }, { opset });
+    const held = occupancy(x, windows);
+    const shares = average!.div(held).where(held.op('Greater', [0]));
+    return spreadEvenly(g.mul(shares.cast(g.dtype)), windows);
+  }),
+
+  // Among ties, the first element of the window takes the whole gradient.
+  MaxPool: pool<{ storage_order?: number }>('inputs', ({ g, inputs: [x], outputs, attributes }, windows) => {
+    const indices =
+      (attributes.storage_order ? undefined : outputs[1]) ??
+      outputsOf('MaxPool', [x], { ...attributes, storage_order: 0 }, { outputs: 2 })[1]!;
+    if (windows.some(({ dilation }) => dilation > 1)) {
+      // A window that holds only padding has an index all the same, and that is another window's element or none.
+      const isHeld = occupancy(x, windows).op('Greater', [0]);
+      return addAt(x.shape, indices.where(isHeld), g.where(isHeld));
+    }
+    // MaxUnpool is faster, but overwrites where windows overlap, and has no kernel for float64.
+    if (g.dtype === 'float64' || windows.some(({ kernel, stride }) => stride < kernel))
+      return addAt(x.shape, indices, g);
+    return g.op('MaxUnpool', [indices, x.shape], { kernel_shape: windows.map(() => 1) });
+  }),
+
+  LpPool: pool<{ p: number }>('everything', (step, windows) =>
+    normGradient(step, step.attributes.p, (values) => spreadEvenly(values, windows)),
+  ),
+
+  GlobalAveragePool: rule('nothing', ({ g, inputs: [x] }) => [
+    () =>
+      g
+        .cast('float32')
+        .div(elementCount(spatialShape(x)))
+        .cast(g.dtype)
+        .expand(x.shape),
+  ]),
+
+  GlobalMaxPool: composite(({ inputs: [x] }) => [x.op('ReduceMax', [spatialAxes(x)])]),
+
+  GlobalLpPool: rule<{ p: number }>('everything', (step) => [
+    () => normGradient(step, step.attributes.p, (values) => values),
+  ]),
+
+  // Of the elements that share an index, only the last reaches the output.
+  MaxUnpool: rule('nothing', ({ g, inputs: [x, indices] }) => [
+    () => {
+      const [targets, writers] = [indices.reshape([x.size]), countTo(x, x.size)];
+      const lastWriters = writers.filled(0, [g.size]).op('ScatterElements', [targets, writers]);
+      const survives = lastWriters.op('Gather', [targets]).op('Equal', [writers]);
+      return g.reshape([g.size]).op('Gather', [targets]).where(survives).reshape(x.shape);
+    },
+  ]),
+
+  // Among ties, the first element of the bin takes the whole gradient. The regions are rounded, so they are flat.
+  MaxRoiPool: rule<Record<string, unknown>>('inputs', (step) => {
+    const [x, rois] = step.inputs;
+    return [x.size === 0 || step.g.size === 0 ? zeros(x) : () => roiPoolGradient(step), zeros(rois)];
+  }),
+
+  LRN: composite<{ alpha: number; beta: number; bias: number; size: number }>(({ inputs: [x], attributes }) => {
+    if (x.size === 0) return [x.op('Identity')];
+    const { alpha, beta, bias, size } = attributes;
+    // The kernel takes only odd sizes and four dimensions, and squares in float32.
+    const reach = (size - 1) / 2;
+    const window = { kernel_shape: [size, 1, 1], pads: [reach, 0, 0, reach, 0, 0], count_include_pad: 1 };
+    const wide = x.cast('float32');
+    const meanSquare = wide.square().op('Unsqueeze', [1]).op('AveragePool', [], window).op('Squeeze', [1]);
+    const base = meanSquare.mul(Math.fround(alpha)).add(Math.fround(bias));
+    return [wide.mul(base.op('Pow', [-Math.fround(beta)])).cast(x.dtype)];
+  }),
+};
