@@ -245,7 +245,7 @@ t.test('kinks, and the dtypes that differences do not reach', async (t) => {
         [0.5, 0.5, 1],
       ],
       [
-        ['LRN', [image(0, 512)], { size: 1, alpha: 0, bias: 4, beta: 0.5 }],
+        ['LRN', [image(0, 512)], { size: 1, alpha: 2 ** -40, bias: 4, beta: 0.5 }],
         [0.5, 0.5],
       ],
       [

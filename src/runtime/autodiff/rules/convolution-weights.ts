@@ -4,7 +4,7 @@
  */
 import { elementCount } from '../../../protocol/tensor.js';
 import { op, range, type Term } from '../../ops/term.js';
-import { after, convolve, each, extent, spatialAxes, spatialShape, type Axis, type Windows } from './windows.js';
+import { after, convolve, each, extent, spatialAxes, spatialShape, swapLeadingAxes, type Axis, type Windows } from './windows.js';
 
 const unitAxis: Axis = { size: 1, count: 1, kernel: 1, stride: 1, dilation: 1, before: 0 };
 
@@ -25,10 +25,6 @@ function isPointwise(axis: Axis): boolean {
   return axis.kernel === 1 && axis.before <= 0 && after(axis) <= 0;
 }
 
-function swapBatchAndChannels(x: Term): Term {
-  return x.transpose([1, 0, ...spatialAxes(x)]);
-}
-
 /** With the values for a kernel, each tap is a window, and each window a tap. */
 function swapRoles(axis: Axis): Axis {
   return { ...axis, count: axis.kernel, kernel: axis.count, stride: axis.dilation, dilation: axis.stride };
@@ -40,7 +36,7 @@ function channelsLast(image: Term, group: number): Term {
   const spatial = spatialAxes(image);
   const fold = (moved: Term) => moved.reshape([1, -1, ...sizes.slice(0, -1), (sizes.at(-1)! * channels) / group]);
   if (channels === 1) return fold(image);
-  if (group === channels) return fold(swapBatchAndChannels(image));
+  if (group === channels) return fold(swapLeadingAxes(image));
   if (group === 1) return fold(image.transpose([0, ...spatial, 1]));
   const grouped = image.reshape([batch, group, channels / group, ...sizes]);
   return fold(grouped.transpose([1, 0, ...spatial.map((axis) => axis + 1), 2]));
@@ -68,7 +64,7 @@ function byTaps(image: Term, values: Term, windows: Windows, group: number): Ter
     before: before * depth,
   };
   const swapped = windows.with(-1, folded).map(swapRoles);
-  const sums = convolve(channelsLast(image, group), swapBatchAndChannels(values), swapped, group);
+  const sums = convolve(channelsLast(image, group), swapLeadingAxes(values), swapped, group);
 
   const [filters, taps] = [values.shape[1]!, each(windows, 'kernel')];
   if (depth === 1) return sums.reshape([filters, 1, ...taps]);
@@ -109,7 +105,7 @@ function byColumns(image: Term, values: Term, windows: Windows): Term {
   const width = extent(last);
 
   // Two transposes that each move one axis are much faster than one that moves two.
-  const columns = swapBatchAndChannels(values)
+  const columns = swapLeadingAxes(values)
     .transpose([0, values.rank - 1, ...range(values.rank - 1).slice(1)])
     .reshape([filters * last.count, batch, ...counts.with(-1, 1)]);
   const swapped = windows.with(-1, { ...last, count: 1, kernel: width, stride: 1, dilation: 1 }).map(swapRoles);

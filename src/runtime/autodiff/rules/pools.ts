@@ -48,11 +48,10 @@ function occupancy(x: Term, windows: Windows): Term {
 
 /** Sums `values` into zeros of this shape, at positions that count through all of it. */
 function addAt(shape: readonly number[], positions: Term, values: Term): Term {
-  const updates = [positions.reshape([-1]), values.reshape([-1])];
-  return values
-    .filled(0, [elementCount(shape)])
-    .op('ScatterElements', updates, { reduction: 'add' })
-    .reshape(shape);
+  // ScatterElements cannot add in float16.
+  const terms = (values.dtype === 'float16' ? values.cast('float32') : values).reshape([-1]);
+  const sums = terms.filled(0, [elementCount(shape)]).op('ScatterElements', [positions.reshape([-1]), terms], { reduction: 'add' });
+  return sums.cast(values.dtype).reshape(shape);
 }
 
 function countTo(x: Term, length: number): Term {

@@ -73,6 +73,10 @@ export function spatialShape(x: Term): Shape {
   return x.shape.slice(2);
 }
 
+export function swapLeadingAxes(x: Term): Term {
+  return x.transpose([1, 0, ...spatialAxes(x)]);
+}
+
 /** The attributes of these windows, for an image that `trim` has cut. */
 function attributesOf(windows: Windows) {
   const pads = [...each(windows, 'before'), ...windows.map(after)].map((pad) => Math.max(pad, 0));
@@ -98,18 +102,26 @@ export function convolve(image: Term, weight: Term, windows: Windows, group = 1)
   return trim(image, windows).op('Conv', [weight], { ...attributesOf(windows), group });
 }
 
+/** Without strides, the elements that a window reaches are a window on the values, with its taps reversed. */
+function mirror(axis: Axis): Axis {
+  return { ...axis, size: axis.count, count: axis.size, before: (axis.kernel - 1) * axis.dilation - axis.before };
+}
+
+function reverseTaps(weight: Term): Term {
+  const axes = spatialAxes(weight);
+  const [backwards, pastFirst] = [axes.map(() => -1), spatialShape(weight).map((taps) => -taps - 1)];
+  return weight.op('Slice', [backwards, pastFirst, axes, backwards]);
+}
+
 /** The transpose of `convolve`: adds each window's value, weighted, to every element of that window. */
 export function spread(values: Term, weight: Term, windows: Windows, group = 1): Term {
-  const [filters, channels] = weight.shape;
-  // Conv has a kernel of its own for one channel to a group, and ConvTranspose has none.
-  if (channels === 1 && filters === group && windows.every(({ stride }) => stride === 1)) {
-    const everywhere = (value: number) => windows.map(() => value);
-    const flipped = weight.op('Slice', [everywhere(-1), everywhere(-(2 ** 31)), spatialAxes(weight), everywhere(-1)]);
-    const mirrored = windows.map((axis) => {
-      const before = (axis.kernel - 1) * axis.dilation - axis.before;
-      return { ...axis, size: axis.count, count: axis.size, before };
-    });
-    return convolve(values, flipped, mirrored, group);
+  // Conv has kernels of its own for depthwise and pointwise weights. On others ConvTranspose is about as fast.
+  if (windows.every(({ stride }) => stride === 1)) {
+    const [filters, depth] = weight.shape;
+    if (depth === 1 && filters === group) return convolve(values, reverseTaps(weight), windows.map(mirror), group);
+    if (group === 1 && windows.every(({ kernel }) => kernel === 1)) {
+      return convolve(values, swapLeadingAxes(weight), windows.map(mirror));
+    }
   }
 
   const unreached = windows.map((axis) => Math.max(-after(axis), 0));
