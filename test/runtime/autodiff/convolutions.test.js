@@ -9,7 +9,6 @@ const floats = random.tensor;
 
 const times = (length, make) => Array.from({ length }, (_, index) => make(index));
 const product = (sizes) => sizes.reduce((count, size) => count * size, 1);
-const drawn = (count, draw) => times(Number(process.env.DRAWS ?? count), draw);
 
 /** No two elements are within a step of each other or of zero, so no difference crosses a kink. */
 function distinct(shape) {
@@ -69,6 +68,7 @@ function drawPool(name, firstDilated, attributesAt) {
 
 function drawCol2Im() {
   const { kernel, sizes, attrs } = drawWindows({});
+  if (sizes.length !== 2) attrs.dilations.fill(1);
   const counts = sizes.map((size, axis) => {
     const padded = size + attrs.pads[axis] + attrs.pads[axis + sizes.length];
     return Math.floor((padded - (kernel[axis] - 1) * attrs.dilations[axis] - 1) / attrs.strides[axis]) + 1;
@@ -90,7 +90,7 @@ testGradients(t, server, 'Conv', [
   convolution('Conv', [1, 2, 3, 12], [2, 2, 2, 2], { auto_pad: 'SAME_LOWER', strides: [1, 6] }),
   convolution('Conv', [1, 1, 1], [1, 1, 1], { pads: [2, 0], strides: [5] }),
   convolution('Conv', [0, 2, 4, 4], [3, 2, 3, 3]),
-  ...drawn(12, () => drawConvolution('Conv')),
+  ...times(12, () => drawConvolution('Conv')),
 ]);
 
 testGradients(t, server, 'ConvTranspose', [
@@ -99,10 +99,14 @@ testGradients(t, server, 'ConvTranspose', [
   convolution('ConvTranspose', [1, 2, 3], [2, 1, 3], { strides: [2], output_shape: [6], group: 2 }),
   convolution('ConvTranspose', [1, 2, 3], [2, 2, 3], { strides: [2], auto_pad: 'SAME_UPPER' }),
   convolution('ConvTranspose', [1, 2, 3], [2, 2, 1], { strides: [3], auto_pad: 'SAME_LOWER' }),
-  ...drawn(10, () => drawConvolution('ConvTranspose')),
+  ...times(10, () => drawConvolution('ConvTranspose')),
 ]);
 
-testGradients(t, server, 'Col2Im', drawn(5, drawCol2Im));
+testGradients(t, server, 'Col2Im', [
+  { op: 'Col2Im', inputs: [floats([2, 2, 3]), [5], [2]], attrs: { dilations: [2] } },
+  { op: 'Col2Im', inputs: [floats([1, 8, 6]), [4, 4], [2, 2]], attrs: { dilations: [2, 1] } },
+  ...times(4, drawCol2Im),
+]);
 
 const straddling = { kernel_shape: [2, 2], dilations: [3, 1], pads: [1, 0, 1, 0] };
 
@@ -121,7 +125,7 @@ testGradients(t, server, 'AveragePool', [
   },
   { op: 'AveragePool', inputs: [floats([1, 2, 2, 3])], attrs: straddling },
   { op: 'AveragePool', inputs: [floats([0, 2, 4])], attrs: { kernel_shape: [2] } },
-  ...drawn(8, () =>
+  ...times(8, () =>
     drawPool('AveragePool', 19, () => ({ ceil_mode: integer(0, 1), count_include_pad: integer(0, 1) })),
   ),
 ]);
@@ -129,7 +133,7 @@ testGradients(t, server, 'AveragePool', [
 testGradients(t, server, 'MaxPool', [
   { op: 'MaxPool', inputs: [distinct([2, 2, 4, 5])], attrs: { kernel_shape: [2, 2], strides: [2, 2] }, opset: 7 },
   { op: 'MaxPool', inputs: [distinct([0, 2, 4])], attrs: { kernel_shape: [2] } },
-  ...drawn(8, () => ({
+  ...times(8, () => ({
     ...drawPool('MaxPool', 10, () => ({ ceil_mode: integer(0, 1), storage_order: integer(0, 1) })),
     outputs: integer(1, 2),
   })),
@@ -137,8 +141,8 @@ testGradients(t, server, 'MaxPool', [
 
 testGradients(t, server, 'LpPool', [
   ...[1, 2, 3].map((p) => ({ op: 'LpPool', inputs: [distinct([1, 2, 3, 4])], attrs: { kernel_shape: [2, 2], p } })),
-  ...drawn(5, () =>
-    drawPool('LpPool', 18, (opset) => ({ p: integer(1, 4), ceil_mode: opset > 13 ? integer(0, 1) : null })),
+  ...times(5, () =>
+    drawPool('LpPool', 18, (opset) => ({ p: integer(1, 4), ceil_mode: opset > 13 ? integer(0, 1) : undefined })),
   ),
 ]);
 
@@ -189,7 +193,7 @@ async function gradient(name, inputs, attrs, source = 0) {
     { type: 'tape.gradient', tape: 'tape', targets: ['y'], sources: ['x'], outputs: ['dx'] },
     read('dx'),
   );
-  return error ?? results.at(-1).data;
+  return error ?? results.at(-1).data.map((value) => Number(value.toFixed(5)));
 }
 
 t.test('kinks, and the dtypes that differences do not reach', async (t) => {
@@ -267,4 +271,11 @@ t.test('kinks, and the dtypes that differences do not reach', async (t) => {
 t.test('a window of MaxPool that holds only padding gives nothing to any element', async (t) => {
   const x = tensor('float32', [1, 2, 3, 4], [1, 2, 1, 2]);
   t.same(await gradient('MaxPool', [x], { kernel_shape: [1, 2], dilations: [1, 3], pads: [0, 1, 0, 1] }), [0, 0, 0, 0]);
+});
+
+t.test('Col2Im has no gradient where its kernel misplaces dilated blocks', async (t) => {
+  const inputs = [tensor('float32', [1, 2, 3, 4, 5, 6, 7, 8], [1, 4, 2]), [4], [2]];
+  const { results } = await server.run(op('Col2Im', inputs, ['y'], { attrs: { dilations: [2] } }), read('y'));
+  t.notSame(results[1].data, inputs[0].data, 'once the kernel gives this, the rule can stop refusing');
+  t.match(await gradient('Col2Im', inputs, { dilations: [2] }), { code: 'UNIMPLEMENTED', message: /"dilations"/ });
 });

@@ -4,7 +4,17 @@
  */
 import { elementCount } from '../../../protocol/tensor.js';
 import { op, range, type Term } from '../../ops/term.js';
-import { after, convolve, each, extent, spatialAxes, spatialShape, swapLeadingAxes, type Axis, type Windows } from './windows.js';
+import {
+  after,
+  convolve,
+  each,
+  extent,
+  spatialAxes,
+  spatialShape,
+  swapLeadingAxes,
+  type Axis,
+  type Windows,
+} from './windows.js';
 
 const unitAxis: Axis = { size: 1, count: 1, kernel: 1, stride: 1, dilation: 1, before: 0 };
 

@@ -50,7 +50,9 @@ function occupancy(x: Term, windows: Windows): Term {
 function addAt(shape: readonly number[], positions: Term, values: Term): Term {
   // ScatterElements cannot add in float16.
   const terms = (values.dtype === 'float16' ? values.cast('float32') : values).reshape([-1]);
-  const sums = terms.filled(0, [elementCount(shape)]).op('ScatterElements', [positions.reshape([-1]), terms], { reduction: 'add' });
+  const sums = terms
+    .filled(0, [elementCount(shape)])
+    .op('ScatterElements', [positions.reshape([-1]), terms], { reduction: 'add' });
   return sums.cast(values.dtype).reshape(shape);
 }
 
