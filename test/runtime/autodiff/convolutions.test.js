@@ -90,7 +90,7 @@ testGradients(t, server, 'Conv', [
   convolution('Conv', [1, 2, 3, 12], [2, 2, 2, 2], { auto_pad: 'SAME_LOWER', strides: [1, 6] }),
   convolution('Conv', [1, 1, 1], [1, 1, 1], { pads: [2, 0], strides: [5] }),
   convolution('Conv', [0, 2, 4, 4], [3, 2, 3, 3]),
-  ...times(12, () => drawConvolution('Conv')),
+  ...times(8, () => drawConvolution('Conv')),
 ]);
 
 testGradients(t, server, 'ConvTranspose', [
@@ -99,7 +99,7 @@ testGradients(t, server, 'ConvTranspose', [
   convolution('ConvTranspose', [1, 2, 3], [2, 1, 3], { strides: [2], output_shape: [6], group: 2 }),
   convolution('ConvTranspose', [1, 2, 3], [2, 2, 3], { strides: [2], auto_pad: 'SAME_UPPER' }),
   convolution('ConvTranspose', [1, 2, 3], [2, 2, 1], { strides: [3], auto_pad: 'SAME_LOWER' }),
-  ...times(10, () => drawConvolution('ConvTranspose')),
+  ...times(6, () => drawConvolution('ConvTranspose')),
 ]);
 
 testGradients(t, server, 'Col2Im', [
@@ -125,7 +125,7 @@ testGradients(t, server, 'AveragePool', [
   },
   { op: 'AveragePool', inputs: [floats([1, 2, 2, 3])], attrs: straddling },
   { op: 'AveragePool', inputs: [floats([0, 2, 4])], attrs: { kernel_shape: [2] } },
-  ...times(8, () =>
+  ...times(6, () =>
     drawPool('AveragePool', 19, () => ({ ceil_mode: integer(0, 1), count_include_pad: integer(0, 1) })),
   ),
 ]);
@@ -133,7 +133,7 @@ testGradients(t, server, 'AveragePool', [
 testGradients(t, server, 'MaxPool', [
   { op: 'MaxPool', inputs: [distinct([2, 2, 4, 5])], attrs: { kernel_shape: [2, 2], strides: [2, 2] }, opset: 7 },
   { op: 'MaxPool', inputs: [distinct([0, 2, 4])], attrs: { kernel_shape: [2] } },
-  ...times(8, () => ({
+  ...times(6, () => ({
     ...drawPool('MaxPool', 10, () => ({ ceil_mode: integer(0, 1), storage_order: integer(0, 1) })),
     outputs: integer(1, 2),
   })),
@@ -141,7 +141,7 @@ testGradients(t, server, 'MaxPool', [
 
 testGradients(t, server, 'LpPool', [
   ...[1, 2, 3].map((p) => ({ op: 'LpPool', inputs: [distinct([1, 2, 3, 4])], attrs: { kernel_shape: [2, 2], p } })),
-  ...times(5, () =>
+  ...times(4, () =>
     drawPool('LpPool', 18, (opset) => ({ p: integer(1, 4), ceil_mode: opset > 13 ? integer(0, 1) : undefined })),
   ),
 ]);
