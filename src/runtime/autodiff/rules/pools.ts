@@ -1,6 +1,8 @@
 import { elementCount } from '../../../protocol/tensor.js';
 import { op, outputsOf, type Term } from '../../ops/term.js';
 import { composite, rule, zeros, type Backward, type Keeps, type Rule, type Rules } from '../rule.js';
+import { positions, ungatherElements } from './placing.js';
+import { widened } from './widened.js';
 import {
   after,
   convolve,
@@ -46,29 +48,19 @@ function occupancy(x: Term, windows: Windows): Term {
   return convolve(onesLike(x, spatialShape(x)), onesLike(x, each(windows, 'kernel')), windows);
 }
 
-/** Sums `values` into zeros of this shape, at positions that count through all of it. */
-function addAt(shape: readonly number[], positions: Term, values: Term): Term {
-  // ScatterElements cannot add in float16.
-  const terms = (values.dtype === 'float16' ? values.cast('float32') : values).reshape([-1]);
-  const sums = terms
-    .filled(0, [elementCount(shape)])
-    .op('ScatterElements', [positions.reshape([-1]), terms], { reduction: 'add' });
-  return sums.cast(values.dtype).reshape(shape);
-}
-
-function countTo(x: Term, length: number): Term {
-  return x.constant(0, 'int64').op('Range', [length, 1]);
+/** Sums `values` into zeros of this shape, at indices that count through all of it. */
+function addAt(shape: readonly number[], indices: Term, values: Term): Term {
+  return ungatherElements(values.reshape([-1]), indices.reshape([-1]), 0, [elementCount(shape)]).reshape(shape);
 }
 
 /** `toElements` takes a value for each window to its elements. A norm of zero has a gradient of zeros. */
 function normGradient({ g, y, inputs: [x] }: Backward<unknown>, p: number, toElements: (values: Term) => Term): Term {
   if (p === 1) return x.op('Sign').mul(toElements(g));
-  // The kernel takes its powers in float32, and they would overflow float16.
-  const [elements, norm] = [x.cast('float32'), y.cast('float32')];
+  const [elements, norm] = [widened(x), widened(y)];
   const power = (base: Term) => (p === 2 ? base : base.op('Pow', [p - 1]));
   const slope = p === 2 ? elements : elements.op('Sign').mul(power(elements.op('Abs')));
   const isZero = norm.op('Equal', [0]);
-  const scale = op('Where', [isZero, 0, g.cast('float32').div(power(op('Where', [isZero, 1, norm])))]);
+  const scale = op('Where', [isZero, 0, widened(g).div(power(op('Where', [isZero, 1, norm])))]);
   return slope.mul(toElements(scale)).cast(x.dtype);
 }
 
@@ -80,19 +72,17 @@ function roiPoolGradient({ g, inputs: [x, rois], attributes }: Backward<Record<s
   const [batch, channels] = x.shape as [number, number];
   const pixels = elementCount(spatialShape(x));
   const [, descending] = outputsOf('TopK', [x.reshape([batch, channels, pixels]), [pixels]], {}, { outputs: 2 });
-  const countdown = countTo(x, pixels).subFrom(pixels).expand([batch, channels, pixels]);
+  const countdown = positions(x, [pixels]).subFrom(pixels).expand([batch, channels, pixels]);
   const places = countdown.op('ScatterElements', [descending, countdown], { axis: 2 });
-  const winners = places
-    .reshape(x.shape)
-    .cast('float32')
-    .op('MaxRoiPool', [rois.cast('float32')], attributes);
+  const placeImage = places.reshape(x.shape).cast('float32');
+  const winners = placeImage.op('MaxRoiPool', [widened(rois)], attributes).cast('int64');
 
   const images = rois.op('Gather', [[0]], { axis: 1 }).cast('int64');
   const planes = images
     .mul(channels)
-    .add(countTo(x, channels))
+    .add(positions(x, [channels]))
     .op('Unsqueeze', [[2, 3]]);
-  const byPlace = addAt([batch, channels, pixels + 1], planes.mul(pixels + 1).add(winners.cast('int64')), g);
+  const byPlace = addAt([batch, channels, pixels + 1], planes.mul(pixels + 1).add(winners), g);
   return byPlace.op('GatherElements', [places], { axis: 2 }).reshape(x.shape);
 }
 
@@ -130,8 +120,7 @@ export const poolRules: Rules = {
 
   GlobalAveragePool: rule('nothing', ({ g, inputs: [x] }) => [
     () =>
-      g
-        .cast('float32')
+      widened(g)
         .div(elementCount(spatialShape(x)))
         .cast(g.dtype)
         .expand(x.shape),
@@ -146,7 +135,7 @@ export const poolRules: Rules = {
   // Of the elements that share an index, only the last reaches the output.
   MaxUnpool: rule('nothing', ({ g, inputs: [x, indices] }) => [
     () => {
-      const [targets, writers] = [indices.reshape([x.size]), countTo(x, x.size)];
+      const [targets, writers] = [indices.reshape([x.size]), positions(x, [x.size])];
       const lastWriters = writers.filled(0, [g.size]).op('ScatterElements', [targets, writers]);
       const survives = lastWriters.op('Gather', [targets]).op('Equal', [writers]);
       return g.reshape([g.size]).op('Gather', [targets]).where(survives).reshape(x.shape);
@@ -162,10 +151,10 @@ export const poolRules: Rules = {
   LRN: composite<{ alpha: number; beta: number; bias: number; size: number }>(({ inputs: [x], attributes }) => {
     if (x.size === 0) return [x.op('Identity')];
     const { alpha, beta, bias, size } = attributes;
-    // The kernel takes only odd sizes and four dimensions, and squares in float32.
+    // The kernel takes only odd sizes and four dimensions.
     const reach = (size - 1) / 2;
     const window = { kernel_shape: [size, 1, 1], pads: [reach, 0, 0, reach, 0, 0], count_include_pad: 1 };
-    const wide = x.cast('float32');
+    const wide = widened(x);
     const meanSquare = wide.square().op('Unsqueeze', [1]).op('AveragePool', [], window).op('Squeeze', [1]);
     const base = meanSquare.mul(Math.fround(alpha)).add(Math.fround(bias));
     return [wide.mul(base.op('Pow', [-Math.fround(beta)])).cast(x.dtype)];
