@@ -14,17 +14,28 @@ export function shifted(x: Term, axis: number, distance: number, fill = 0): Term
   return x.op('Pad', [[distance, -distance], fill, [axis]]);
 }
 
-/** The transpose of GatherElements from a tensor of this shape. Repeated indices add up. */
-export function ungatherElements(g: Term, indices: Term, axis: number, shape: Shape): Term {
-  // ONNX Runtime's scatters cannot add in float16.
+/** Scatters onto zeros, adding up at repeated indices. ONNX Runtime's scatters cannot add in float16. */
+function accumulate(scatter: string, g: Term, indices: Term, shape: Shape, attributes = {}): Term {
   const updates = widened(g);
-  return updates.filled(0, shape).op('ScatterElements', [indices, updates], { axis, reduction: 'add' }).cast(g.dtype);
+  const sums = updates.filled(0, shape).op(scatter, [indices, updates], { ...attributes, reduction: 'add' });
+  return sums.cast(g.dtype);
+}
+
+/** The transpose of GatherElements from a tensor of this shape. */
+export function ungatherElements(g: Term, indices: Term, axis: number, shape: Shape): Term {
+  return accumulate('ScatterElements', g, indices, shape, { axis });
 }
 
 /** The transpose of Gather from a tensor of this shape, along an axis that is counted from the first. */
 export function ungather(g: Term, indices: Term, axis: number, shape: Shape): Term {
-  const gathered = shape.with(axis, indices.size);
+  const count = indices.size;
+  const gathered = shape.with(axis, count);
   if (elementCount(gathered) === 0) return g.filled(0, shape);
+  const updates = g.reshape(gathered);
+  // Whole rows, as of an embedding table, need no index for each element.
+  if (axis === 0 && shape.length > 1) {
+    return accumulate('ScatterND', updates, indices.cast('int64').reshape([count, 1]), shape);
+  }
   const line = indices.reshape(gathered.map((size, at) => (at === axis ? size : 1)));
-  return ungatherElements(g.reshape(gathered), shape.length === 1 ? line : line.expand(gathered), axis, shape);
+  return ungatherElements(updates, shape.length === 1 ? line : line.expand(gathered), axis, shape);
 }
