@@ -15,6 +15,7 @@ const leastShare = 0.98;
 const settings = {
   BatchNormalization: ({ training_mode }) => (training_mode ? [3, 4] : []),
   Dropout: () => [1],
+  MelWeightMatrix: () => [3, 4],
   NegativeLogLikelihoodLoss: () => [2],
   OneHot: () => [0, 1],
   Resize: () => [1, 2],

@@ -3,6 +3,7 @@ import { isFloat } from '../dist/protocol/dtypes.js';
 import { stringifyJson } from '../dist/protocol/json-output.js';
 
 const precisions = {
+  float16: { step: 2 ** -3, noise: 2 ** -10, tolerance: 2e-2, round: Math.fround },
   float32: { step: 2 ** -8, noise: 2 ** -20, tolerance: 5e-3, round: Math.fround },
   float64: { step: 2 ** -17, noise: 2 ** -44, tolerance: 1e-6, round: (value) => value },
 };
@@ -80,6 +81,8 @@ async function evaluate(url, { commands, outputs }, variants) {
 function slope(from, to, cotangents, distance, noise) {
   let [rise, size] = [0, 0];
   for (const [position, { data: weights }] of cotangents.entries()) {
+    // An output that changes its shape, as Unique's does at a duplicate, has no slope.
+    if (to[position].data.length !== weights.length) return { value: NaN };
     for (const [index, weight] of weights.entries()) {
       const [before, after] = [from[position].data[index], to[position].data[index]];
       if (!Object.is(before, after)) rise += weight * (after - before);
@@ -177,10 +180,12 @@ export async function checkGradients(url, { op, inputs, attrs, opset, outputs = 
     const commands = [{ type: 'op', op, inputs: operands, attrs, opset, outputs: names }];
     const subject = { inputs: sources, sources: Object.keys(sources), commands, outputs: names.filter(Boolean) };
     const [values] = await evaluate(url, subject, [sources]);
-    const single = dtype === 'float32' || values.some((value) => value.dtype === 'float32');
+    const coarsest = Object.keys(precisions).find(
+      (name) => name === dtype || values.some((value) => value.dtype === name),
+    );
     return {
       subject: { ...subject, outputs: subject.outputs.filter((_, position) => isFloat(values[position].dtype)) },
-      precision: options.precision ?? (single ? 'float32' : 'float64'),
+      precision: options.precision ?? coarsest,
     };
   };
   const { subject, precision } = await subjectIn('float64').catch(() => subjectIn('float32'));

@@ -3,6 +3,7 @@ import { invalid } from '../../protocol/errors.js';
 import { formatShape, type HostTensor } from '../../protocol/tensor.js';
 import { elementsOf } from '../../protocol/values.js';
 import type { Node } from '../ops/graph.js';
+import { reductions } from '../ops/traits.js';
 
 type Inputs = readonly (HostTensor | undefined)[];
 
@@ -89,4 +90,16 @@ export function guard(node: Node, inputs: Inputs): void {
   }
   const complaint = guards[node.op]?.(inputs as [HostTensor], node);
   if (complaint) throw invalid(complaint);
+}
+
+/** On an empty tensor a reduction ignores a negative axis, so there its axes are counted from the first. */
+export function mend({ op, attributes }: Node, inputs: readonly HostTensor[]): readonly HostTensor[] {
+  const [data, axes] = inputs;
+  if (data?.data.length !== 0 || !reductions.includes(op)) return inputs;
+  if ((attributes.axes as number[] | undefined)?.some((axis) => axis < 0)) {
+    throw invalid('At this opset, the axes of an empty tensor must be counted from the first.');
+  }
+  const rank = BigInt(data.shape.length);
+  const counted = (axis: bigint): bigint => (axis < 0n && axis >= -rank ? axis + rank : axis);
+  return axes ? [data, { ...axes, data: (axes.data as BigInt64Array).map(counted) }] : inputs;
 }

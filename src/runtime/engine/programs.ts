@@ -4,7 +4,7 @@ import { LRUCache } from 'lru-cache';
 import { byteLengthOf, elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import type { Graph } from '../ops/graph.js';
 import { lower } from '../ops/lowering/lower.js';
-import { guard } from './guards.js';
+import { guard, mend } from './guards.js';
 import { encodeModel } from './model.js';
 import { CompiledModel } from './onnxruntime.js';
 import { checkMemory, checkSize, elementBytes, OutputSizer } from './output-size.js';
@@ -58,11 +58,12 @@ export class Programs {
     private readonly beforeSlowWork: () => void,
   ) {}
 
-  run(text: string, inputs: readonly HostTensor[]): Eventually<HostTensor[]> {
+  run(text: string, given: readonly HostTensor[]): Eventually<HostTensor[]> {
     const program = this.#programs.get(text) ?? this.#prepare(text);
     const node = program.graph.nodes[0]!;
     // Tensors are immutable, so this needs no copy.
-    if (node.op === 'Identity') return [...inputs];
+    if (node.op === 'Identity') return [...given];
+    const inputs = mend(node, given);
     let next = 0;
     guard(
       node,

@@ -90,6 +90,16 @@ t.test('OneHot takes any dtypes, and StringNormalizer needs no locale installed'
   t.strictSame(await values('StringNormalizer', [['Élan']], { case_change_action: 'UPPER' }), ['ÉLAN']);
 });
 
+t.test('a float16 scatter reduces, and an empty tensor has negative axes', async (t) => {
+  t.strictSame(
+    await values('ScatterND', [tensor('float16', [1, 2]), [[1], [1]], [3, 4]], { reduction: 'add' }),
+    [1, 9],
+  );
+  for (const dtype of ['float32', 'int64']) {
+    t.strictSame(await values('ReduceSum', [tensor(dtype, [[], []]), -1], { keepdims: 0 }), [0, 0]);
+  }
+});
+
 t.test('integer Gemm keeps every digit', async (t) => {
   const a = tensor('int64', [['9007199254740993'], [1]]);
   t.strictSame(await values('Gemm', [a, [[1], [2]], 5], { transA: 1, alpha: 2, beta: -1 }), ['18014398509481985']);

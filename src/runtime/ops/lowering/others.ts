@@ -1,6 +1,16 @@
 import type { Rewrite } from './rewrite.js';
 
+/** The float16 kernels load, and then refuse every reduction. */
+const scatter: Rewrite = {
+  applies: ({ T }) => T === 'float16',
+  build: ({ kernel, cast }, [data, indices, updates], { op, attributes }) => [
+    kernel(op, [cast(data, 'float32'), indices, cast(updates!, 'float32')], attributes),
+  ],
+};
+
 export const otherRewrites: Readonly<Record<string, Rewrite>> = {
+  ScatterElements: scatter,
+  ScatterND: scatter,
   // Few combinations of its three dtypes have a kernel. ONNX casts the indices and the depth to int64 anyway.
   OneHot: {
     applies: () => true,
