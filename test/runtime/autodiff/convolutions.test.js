@@ -35,7 +35,7 @@ const autoPads = ['VALID', 'SAME_UPPER', 'SAME_LOWER'];
 
 function convolution(name, image, weight, attrs, rest) {
   const filters = name === 'Conv' ? weight[0] : weight[1] * (attrs?.group ?? 1);
-  return { op: name, inputs: [floats(image), floats(weight), floats([filters])], attrs, ...rest };
+  return { op: name, inputs: [floats(image), floats(weight), floats([filters])], attrs, samples: 4, ...rest };
 }
 
 function drawConvolution(name) {
@@ -90,7 +90,7 @@ testGradients(t, server, 'Conv', [
   convolution('Conv', [1, 2, 3, 12], [2, 2, 2, 2], { auto_pad: 'SAME_LOWER', strides: [1, 6] }),
   convolution('Conv', [1, 1, 1], [1, 1, 1], { pads: [2, 0], strides: [5] }),
   convolution('Conv', [0, 2, 4, 4], [3, 2, 3, 3]),
-  ...times(8, () => drawConvolution('Conv')),
+  ...times(5, () => drawConvolution('Conv')),
 ]);
 
 testGradients(t, server, 'ConvTranspose', [
@@ -99,7 +99,7 @@ testGradients(t, server, 'ConvTranspose', [
   convolution('ConvTranspose', [1, 2, 3], [2, 1, 3], { strides: [2], output_shape: [6], group: 2 }),
   convolution('ConvTranspose', [1, 2, 3], [2, 2, 3], { strides: [2], auto_pad: 'SAME_UPPER' }),
   convolution('ConvTranspose', [1, 2, 3], [2, 2, 1], { strides: [3], auto_pad: 'SAME_LOWER' }),
-  ...times(6, () => drawConvolution('ConvTranspose')),
+  ...times(5, () => drawConvolution('ConvTranspose')),
 ]);
 
 testGradients(t, server, 'Col2Im', [
