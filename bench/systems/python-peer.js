@@ -6,12 +6,12 @@ import { pythonWith } from '../../scripts/conda.js';
 import { startProgram } from '../processes.js';
 import { schedule } from '../timing.js';
 
-const packages = ['python=3.12', 'tensorflow-cpu=2.19', 'pytorch-cpu=2.10'];
+export const peerPackages = ['python=3.12', 'tensorflow-cpu=2.19', 'pytorch-cpu=2.10'];
 
 export function pythonPeer(file) {
   const script = fileURLToPath(new URL(file, import.meta.url));
   return async (workloads) => {
-    const python = pythonWith(packages);
+    const python = pythonWith(peerPackages);
     const plan = JSON.stringify({ address: `127.0.0.1:${await freePort()}`, schedule, workloads });
     const [worker, caller] = ['worker', 'caller'].map((role) =>
       startProgram(`The ${role} of ${file}`, python, ['-B', script, role, plan], environment()),

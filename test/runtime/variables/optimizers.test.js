@@ -1,0 +1,89 @@
+/** Holds `optimizer.step` to PyTorch's results, which test/integration/optimizers.py wrote into optimizers.json. */
+import { readFileSync } from 'node:fs';
+import t from 'tap';
+import { op, read, serve, tensor } from '../../support.js';
+
+const { steps, parameters, cases } = JSON.parse(readFileSync(new URL('optimizers.json', import.meta.url)));
+const names = Object.keys(parameters);
+const tolerances = { float32: 2e-6, float64: 1e-13 };
+
+const server = await serve(t);
+
+const agree = (left, right, tolerance) =>
+  left.length === right.length && left.every((value, index) => Math.abs(value - right[index]) <= tolerance);
+
+/** The results of a list of commands that must succeed. */
+async function run(caller, ...commands) {
+  const { error, results } = await caller.run(...commands);
+  if (error) throw new Error(error.message);
+  return results;
+}
+
+/** `variables` are the caller's own names for the parameters. */
+function step(variables, dtype, settings) {
+  const gradients = names.map((name) => `$${name}.gradient`);
+  const differentiate = Object.values(parameters).flatMap(({ shape, target }, position) => [
+    op('Pow', [variables[position], 3], ['$cube'], { replace: true }),
+    op('Sub', ['$cube', tensor(dtype, target, shape)], [gradients[position]]),
+  ]);
+  return [...differentiate, { type: 'optimizer.step', variables, gradients, state: 'state/', ...settings }];
+}
+
+function create(name, dtype, rest) {
+  const { start, shape } = parameters[name];
+  return { type: 'variable.create', name, value: tensor(dtype, start, shape), ...rest };
+}
+
+async function trainPrivate(dtype, settings) {
+  const session = await server.session();
+  const creations = names.map((name) => create(name, dtype));
+  await run(session, creations);
+  for (let count = 0; count < steps; count++) await run(session, step(names, dtype, settings));
+  const results = await run(session, ...names.map((name) => read(name)));
+  await session.close();
+  return results;
+}
+
+/** Each caller has its own names for the variables, so the optimiser's state can be found only by the shared ones. */
+async function trainShared(dtype, settings, model) {
+  const sessions = [await server.session(), await server.session()];
+  const callers = [...sessions, server];
+  const namesOf = (caller) => names.map((name) => `${name}${callers.indexOf(caller)}`);
+  const attach = (caller) =>
+    namesOf(caller).map((name, position) => ({ type: 'variable.create', name, shared: `${model}/${names[position]}` }));
+
+  await run(server, ...names.map((name) => create(name, dtype, { shared: `${model}/${name}` })));
+  for (const session of sessions) await run(session, attach(session));
+  for (let count = 0; count < steps; count++) {
+    const caller = callers[count % callers.length];
+    await run(caller, caller === server ? attach(server) : [], step(namesOf(caller), dtype, settings));
+  }
+  for (const session of sessions) await session.close();
+  const results = await run(server, attach(server), ...namesOf(server).map((name) => read(name)));
+  return results.slice(names.length);
+}
+
+for (const [sharing, train] of Object.entries({ private: trainPrivate, shared: trainShared })) {
+  for (const [dtype, tolerance] of Object.entries(tolerances)) {
+    t.test(`${steps} steps on ${sharing} ${dtype} variables agree with PyTorch`, async (t) => {
+      for (const [index, [name, { settings, [dtype]: wanted }]] of Object.entries(cases).entries()) {
+        const results = await train(dtype, settings, `${dtype}-${index}`);
+        t.match(
+          results,
+          Object.values(parameters).map(({ shape }) => ({ dtype, shape })),
+          `${name} keeps the dtype and the shapes`,
+        );
+        const found = results.flatMap(({ data }) => data);
+        t.ok(agree(found, wanted, tolerance), name, { found, wanted });
+      }
+    });
+  }
+}
+
+t.test('no two cases end alike, so a setting that is ignored cannot pass', async (t) => {
+  const ends = Object.entries(cases);
+  for (const [name, { float32: own }] of ends) {
+    const alike = ends.filter(([, { float32: other }]) => agree(own, other, 100 * tolerances.float32));
+    t.strictSame(Object.keys(Object.fromEntries(alike)), [name]);
+  }
+});
