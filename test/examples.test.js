@@ -56,3 +56,29 @@ t.test('rank-embeddings', async (t) => {
     });
   });
 });
+
+t.test('shared-regression', async (t) => {
+  const token = 'secret';
+  const server = await serve(t, ['--token', token], { token });
+
+  await t.test("learns the rule, loses no caller's update, and deletes only its own variables", async (t) => {
+    await server.run({ type: 'variable.create', name: 'weights', shared: 'bystander', value: 1 });
+    const { stdout } = await runExample('shared-regression.js', [server.url], { EAGERD_TOKEN: token });
+
+    t.match(stdout, /^8 callers sent 50 steps each, and the model took 400\.$/m);
+    const percent = Number(/^Accuracy on 2000 fresh events: (\S+)%$/m.exec(stdout)[1]);
+    t.ok(percent >= 95, `${percent}% of fresh events get the right label`);
+    const { variables } = await server.call('GET', '/v1/variables');
+    t.strictSame(
+      variables.map(({ name }) => name),
+      ['bystander'],
+    );
+  });
+
+  await t.test("takes the URL from EAGERD_URL, and fails with the server's error", async (t) => {
+    await t.rejects(runExample('shared-regression.js', [], { EAGERD_URL: server.url }), {
+      code: 1,
+      stderr: /UNAUTHENTICATED/,
+    });
+  });
+});
