@@ -14,7 +14,7 @@ export function compare(workloads, roundsBySystem) {
   });
 }
 
-function median(values) {
+export function median(values) {
   const sorted = values.toSorted((left, right) => left - right);
   return (sorted[Math.floor((sorted.length - 1) / 2)] + sorted[Math.floor(sorted.length / 2)]) / 2;
 }

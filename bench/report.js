@@ -7,11 +7,12 @@ const duration = (seconds) => (seconds < 1e-3 ? `${digits(seconds * 1e6)} µs` :
 const verdict = (met) => (met === undefined ? 'not judged' : met ? 'met' : 'MISSED');
 const absent = '-';
 
-export function formatReport({ machine, versions, schedule, speed, memory }) {
+export function formatReport({ machine, versions, schedule, speed, ratios, memory }) {
   const software = Object.entries(versions).map((entry) => entry.join(' '));
   return [
     `${machine.processor}, ${machine.cores} cores, ${machine.platform}\n${software.join(', ')}`,
     ...(speed.length > 0 ? speedSections(speed, schedule) : []),
+    ...(ratios.length > 0 ? [ratioTable(ratios)] : []),
     ...(memory ? memorySections(memory) : []),
   ].join('\n\n');
 }
@@ -32,20 +33,37 @@ function speedSections(speed, { rounds, roundSeconds, warmUpSeconds }) {
   ];
 }
 
-function memorySections({ idle, growth, shapes, samples }) {
+function ratioTable(ratios) {
+  const rows = ratios.map(({ name, seconds, baselineSeconds, ratio, target, met }) => [
+    name,
+    `${duration(seconds)} / ${duration(baselineSeconds)}`,
+    `${digits(ratio)}×`,
+    `at most ${target}×: ${verdict(met)}`,
+  ]);
+  return table(['eagerd against itself', 'times', 'ratio', 'target'], rows);
+}
+
+function memorySections({ idle, growth, shapes, samples, training }) {
+  const [firstSteps, lastSteps] = [training.samples[0], training.samples.at(-1)].map(({ steps }) => count(steps));
+  const growthCells = ({ fraction, target, met }) => [percent(fraction), `under ${percent(target)}: ${verdict(met)}`];
+  const { fewest, most, met } = training.tensors;
   const [firstOps, lastOps] = [samples[0], samples.at(-1)].map(({ ops }) => count(ops));
   const rows = [
     ['fresh, with one idle engine', megabytes(idle.bytes), `under ${megabytes(idle.target)}: ${verdict(idle.met)}`],
+    [`most growth from ${firstOps} to ${lastOps} ops, ${count(shapes)} shapes`, ...growthCells(growth)],
+    [`most growth from ${firstSteps} to ${lastSteps} training steps`, ...growthCells(training.growth)],
     [
-      `most growth from ${firstOps} to ${lastOps} ops, ${count(shapes)} shapes`,
-      percent(growth.fraction),
-      `under ${percent(growth.target)}: ${verdict(growth.met)}`,
+      'live tensors over those steps',
+      fewest === most ? count(most) : `${count(fewest)} to ${count(most)}`,
+      `level: ${verdict(met)}`,
     ],
   ];
-  const series = samples.map(({ bytes }) => digits(bytes / 1e6)).join(', ');
+  const series = (taken) =>
+    `with ${taken.at(-1).engines} engines: ${taken.map(({ bytes }) => digits(bytes / 1e6)).join(', ')} MB`;
   return [
     table(['resident memory of the server and its engines', 'measured', 'target'], rows),
-    `Every ${firstOps} ops, with ${samples.at(-1).engines} engines: ${series} MB`,
+    `Every ${firstOps} ops, ${series(samples)}`,
+    `Every ${firstSteps} steps, ${series(training.samples)}`,
   ];
 }
 

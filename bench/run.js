@@ -3,6 +3,7 @@ import { availableParallelism, constants, cpus } from 'node:os';
 import { InvalidArgumentError, Option, program } from 'commander';
 import { compare } from './compare.js';
 import { measureMemory } from './memory.js';
+import { measureRatios, ratioGroups } from './ratios.js';
 import { formatReport } from './report.js';
 import { systems } from './systems/index.js';
 import { schedule } from './timing.js';
@@ -16,10 +17,11 @@ function subsetOption(flags, description, known) {
   });
 }
 
+const parts = [...Object.keys(workloads), ...Object.keys(ratioGroups), 'memory'];
 const options = program
   .name('npm run bench --')
   .description("Measures eagerd beside TensorFlow's remote eager mode and PyTorch RPC.")
-  .addOption(subsetOption('--only <workloads>', 'the workloads to run', [...Object.keys(workloads), 'memory']))
+  .addOption(subsetOption('--only <workloads>', 'the workloads to run', parts))
   .addOption(subsetOption('--systems <systems>', 'the systems to run them on', Object.keys(systems)))
   .option('--json', 'print the results as JSON, with every round')
   .parse()
@@ -27,8 +29,8 @@ const options = program
 
 const timed = Object.fromEntries(Object.entries(workloads).filter(([name]) => options.only.includes(name)));
 const timesAny = Object.keys(timed).length > 0;
-const measuresMemory = options.only.includes('memory') && options.systems.includes('eagerd');
-if (!timesAny && !measuresMemory) program.error('error: memory is measured only on eagerd.');
+const onEagerd = options.systems.includes('eagerd') ? options.only : [];
+if (!timesAny && onEagerd.length === 0) program.error(`error: only eagerd can run ${options.only.join(', ')}.`);
 
 // A signal would skip the exit handlers that end the children.
 for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => process.exit(128 + constants.signals[signal]));
@@ -44,6 +46,13 @@ for (const system of timesAny ? options.systems : []) {
 }
 const speed = compare(timed, rounds);
 
+const ratios = [];
+for (const group of onEagerd.filter((name) => name in ratioGroups)) {
+  console.error(`Timing ${group}`);
+  ratios.push(...(await measureRatios(group)));
+}
+
+const measuresMemory = onEagerd.includes('memory');
 if (measuresMemory) console.error('Measuring memory');
 const memory = measuresMemory ? await measureMemory() : undefined;
 
@@ -52,6 +61,7 @@ const machine = {
   cores: availableParallelism(),
   platform: `${process.platform} ${process.arch}`,
 };
-const results = { machine, versions, schedule, speed, memory };
+const results = { machine, versions, schedule, speed, ratios, memory };
 console.log(options.json ? JSON.stringify(results, null, 2) : formatReport(results));
-if ([...speed, memory?.idle, memory?.growth].some((result) => result?.met === false)) process.exitCode = 1;
+const judged = [...speed, ...ratios, memory?.idle, memory?.growth, memory?.training.growth, memory?.training.tensors];
+if (judged.some((result) => result?.met === false)) process.exitCode = 1;

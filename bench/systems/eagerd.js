@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { createRequire } from 'node:module';
 import { connect } from 'eagerd/client';
+import { initialValues, lossChecker } from '../network.js';
 import { withServer } from '../processes.js';
 import { timeRounds } from '../timing.js';
 
@@ -10,7 +11,7 @@ const first = Float32Array.of(1, 2, 3, 4);
 const second = Float32Array.of(10, 20, 30, 40);
 
 /** Each uploads what stays resident, and gives the `run` that is timed and the `check` of its result. */
-const implementations = {
+export const implementations = {
   roundtrip({ tensor, add }) {
     const [left, right] = [first, second].map((data) => tensor(data, { shape: [2, 2] }));
     return {
@@ -71,6 +72,26 @@ const implementations = {
         return readAndRelease(tensor(data));
       },
       check: equals([data.length], data),
+    };
+  },
+
+  step({ tensor, variable, sgd, tape }, sizes) {
+    const initial = initialValues(sizes);
+    const images = tensor(initial.images.data, { shape: initial.images.shape });
+    const labels = tensor(initial.labels, { dtype: 'int64' });
+    const variables = initial.parameters.map(({ data, shape }) => variable(data, { shape }));
+    const [firstWeights, firstBias, secondWeights, secondBias] = variables;
+    const optimizer = sgd(variables, { learningRate: sizes.learningRate });
+    return {
+      run: () =>
+        tape(async ({ matMul, add, relu, softmaxCrossEntropyLoss, gradient }) => {
+          const hidden = relu(add(matMul(images, firstWeights), firstBias));
+          const logits = add(matMul(hidden, secondWeights), secondBias);
+          const loss = softmaxCrossEntropyLoss(logits, labels);
+          optimizer.step(gradient(loss, variables));
+          return (await loss.read()).data[0];
+        }),
+      check: lossChecker(sizes),
     };
   },
 };

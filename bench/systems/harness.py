@@ -10,7 +10,7 @@ import numpy as np
 
 
 def main(serve, connect, implementations, versions):
-    """An implementation uploads what stays resident, and returns the function to time and the array it must give."""
+    """An implementation uploads what stays resident, and returns the function to time and a test of its result."""
     role, plan = sys.argv[1], json.loads(sys.argv[2])
     if role == "worker":
         _server = serve(plan["address"])
@@ -28,7 +28,25 @@ def main(serve, connect, implementations, versions):
     os._exit(0)
 
 
-def time_rounds(name, run, expected, schedule):
+def equals(expected):
+    return lambda result: result.dtype == expected.dtype and np.array_equal(result, expected)
+
+
+def loss_checker(sizes):
+    """Tests the loss of each step in turn, as ../network.js does."""
+    losses, seen = sizes["losses"], []
+
+    def is_right(loss):
+        step = len(seen)
+        seen.append(loss)
+        if step < len(losses):
+            return abs(loss - losses[step]) <= sizes["tolerance"]
+        return loss < seen[step - len(losses)]
+
+    return is_right
+
+
+def time_rounds(name, run, is_right, schedule):
     def time_round(seconds):
         elapsed, runs = 0, 0
         while elapsed < seconds:
@@ -36,8 +54,8 @@ def time_rounds(name, run, expected, schedule):
             result = run()
             elapsed += time.perf_counter() - start
             runs += 1
-            if result.dtype != expected.dtype or not np.array_equal(result, expected):
-                raise AssertionError(f"{name} gave {result!r}, not {expected!r}.")
+            if not is_right(result):
+                raise AssertionError(f"{name} gave a wrong result: {result!r}.")
         return elapsed / runs
 
     time_round(schedule["warmUpSeconds"])

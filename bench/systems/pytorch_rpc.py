@@ -60,7 +60,7 @@ def upload(array):
 
 def roundtrip(_sizes):
     left, right = upload(FIRST), upload(SECOND)
-    return lambda: fetch(add, left, right), FIRST + SECOND
+    return lambda: fetch(add, left, right), harness.equals(FIRST + SECOND)
 
 
 def chain(sizes):
@@ -72,13 +72,13 @@ def chain(sizes):
             total = keep(add, total, step)
         return total.to_here().numpy()
 
-    return run, FIRST + sizes["ops"] * SECOND
+    return run, harness.equals(FIRST + sizes["ops"] * SECOND)
 
 
 def matmul(sizes):
     *factors, position, expected = product_element(sizes["size"])
     left, right = map(upload, factors)
-    return lambda: fetch(element, keep(multiply, left, right), position), expected
+    return lambda: fetch(element, keep(multiply, left, right), position), harness.equals(expected)
 
 
 def transfer(sizes):
@@ -89,7 +89,7 @@ def transfer(sizes):
         data[0] += 1
         return upload(data).to_here().numpy()
 
-    return run, data
+    return run, harness.equals(data)
 
 
 IMPLEMENTATIONS = {"roundtrip": roundtrip, "chain": chain, "matmul": matmul, "transfer": transfer}

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 import harness
-from inputs import FIRST, SECOND, product_element, ramp
+from inputs import FIRST, SECOND, network, product_element, ramp
 
 REMOTE = "/job:worker/replica:0/task:0/device:CPU:0"
 
@@ -26,25 +26,25 @@ def read(tensor):
 
 def roundtrip(_sizes):
     left, right = tf.constant(FIRST), tf.constant(SECOND)
-    return lambda: read(tf.add(left, right)), FIRST + SECOND
+    return lambda: read(tf.add(left, right)), harness.equals(FIRST + SECOND)
 
 
 def chain(sizes):
-    start, step = tf.constant(FIRST), tf.constant(SECOND)
+    start, increment = tf.constant(FIRST), tf.constant(SECOND)
 
     def run():
         total = start
         for _ in range(sizes["ops"]):
-            total = tf.add(total, step)
+            total = tf.add(total, increment)
         return read(total)
 
-    return run, FIRST + sizes["ops"] * SECOND
+    return run, harness.equals(FIRST + sizes["ops"] * SECOND)
 
 
 def matmul(sizes):
     *operands, expected = product_element(sizes["size"])
     left, right, position = map(tf.constant, operands)
-    return lambda: read(tf.gather_nd(tf.matmul(left, right), position)), expected
+    return lambda: read(tf.gather_nd(tf.matmul(left, right), position)), harness.equals(expected)
 
 
 def transfer(sizes):
@@ -55,10 +55,32 @@ def transfer(sizes):
         data[0] += 1
         return read(tf.constant(data))
 
-    return run, data
+    return run, harness.equals(data)
 
 
-IMPLEMENTATIONS = {"roundtrip": roundtrip, "chain": chain, "matmul": matmul, "transfer": transfer}
+def step(sizes):
+    *batch, initial = network(sizes)
+    images, labels = map(tf.constant, batch)
+    rate = tf.constant(sizes["learningRate"])
+    variables = [tf.Variable(value) for value in initial]
+    if any(variable.device != REMOTE for variable in variables):
+        raise AssertionError("A variable is not on the worker.")
+    first_weights, first_bias, second_weights, second_bias = variables
+
+    def run():
+        with tf.GradientTape() as tape:
+            hidden = tf.nn.relu(tf.nn.bias_add(tf.matmul(images, first_weights), first_bias))
+            logits = tf.nn.bias_add(tf.matmul(hidden, second_weights), second_bias)
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+        for variable, gradient in zip(variables, tape.gradient(loss, variables)):
+            # One op for each variable, which is the fewest that TensorFlow can do it in.
+            tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=gradient)
+        return read(loss)
+
+    return run, harness.loss_checker(sizes)
+
+
+IMPLEMENTATIONS = {"roundtrip": roundtrip, "chain": chain, "matmul": matmul, "transfer": transfer, "step": step}
 
 if __name__ == "__main__":
     harness.main(serve, connect, IMPLEMENTATIONS, {"TensorFlow": tf.__version__})

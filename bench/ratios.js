@@ -1,0 +1,25 @@
+/** Costs that are judged against another of eagerd's own, measured on the same server at the same time. */
+import { measureConvolutions } from './convolution.js';
+import { withServer } from './processes.js';
+import { measureSearch } from './search.js';
+
+/** Each takes a server's URL, and gives rows in which `seconds` may be at most `target` times `baselineSeconds`. */
+export const ratioGroups = {
+  search: measureSearch,
+  async convolution(url) {
+    return (await measureConvolutions(url)).map(({ name, forwardSeconds, backwardSeconds }) => ({
+      name: `${name}: backward / forward`,
+      seconds: backwardSeconds,
+      baselineSeconds: forwardSeconds,
+      target: 4,
+    }));
+  },
+};
+
+export async function measureRatios(group) {
+  const rows = await withServer(({ url }) => ratioGroups[group](url));
+  return rows.map((row) => {
+    const ratio = row.seconds / row.baselineSeconds;
+    return { group, ...row, ratio, met: ratio <= row.target };
+  });
+}
