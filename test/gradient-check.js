@@ -82,7 +82,7 @@ function slope(from, to, cotangents, distance, noise) {
   let [rise, size] = [0, 0];
   for (const [position, { data: weights }] of cotangents.entries()) {
     // An output that changes its shape, as Unique's does at a duplicate, has no slope.
-    if (to[position].data.length !== weights.length) return { value: NaN };
+    if (to[position]?.data.length !== weights.length) return { value: NaN };
     for (const [index, weight] of weights.entries()) {
       const [before, after] = [from[position].data[index], to[position].data[index]];
       if (!Object.is(before, after)) rise += weight * (after - before);
@@ -90,6 +90,11 @@ function slope(from, to, cotangents, distance, noise) {
     }
   }
   return { value: rise / distance, doubt: (noise * (Math.sqrt(size) + 1)) / Math.abs(distance) };
+}
+
+function unlessReshaped(error) {
+  if (/output gradient .* has the shape/.test(error.message)) return [];
+  throw error;
 }
 
 async function checkOrder(url, subject, order, { random, samples, precision }) {
@@ -121,7 +126,9 @@ async function checkOrder(url, subject, order, { random, samples, precision }) {
         return { ...subject.inputs, [probe.name]: withData(input, input.data.with(probe.index, moved(probe, sign))) };
       }),
     );
-    const neighbours = await evaluate(url, subject, variants);
+    // A cotangent fits only the shape that it was drawn for, and a step can change that, as at a duplicate in Unique.
+    const alone = (variant) => evaluate(url, subject, [variant]).then(([outputs]) => outputs, unlessReshaped);
+    const neighbours = await evaluate(url, subject, variants).catch(() => Promise.all(variants.map(alone)));
     return some.map((probe, position) => {
       const [left, right] = [-1, 1].map((sign, side) =>
         slope(center, neighbours[2 * position + side], cotangents, moved(probe, sign) - probe.at, noise),

@@ -1,6 +1,6 @@
 /** Refuses inputs that would kill the process, or that ONNX Runtime would silently get wrong. */
 import { invalid } from '../../protocol/errors.js';
-import { formatShape, type HostTensor } from '../../protocol/tensor.js';
+import { elementCount, formatShape, type HostTensor } from '../../protocol/tensor.js';
 import { elementsOf } from '../../protocol/values.js';
 import type { Node } from '../ops/graph.js';
 import { reductions } from '../ops/traits.js';
@@ -27,6 +27,16 @@ const guards: Readonly<Record<string, Guard>> = {
       !(q_num_heads && kv_num_heads) &&
       'Inputs of three dimensions need "q_num_heads" and "kv_num_heads".'
     );
+  },
+  // Outside two dimensions, the kernel takes a dilated block's span for its taps, and so misplaces rows.
+  Col2Im([{ shape }, , blockShape], { attributes }) {
+    const block = elementsOf(blockShape!).map(Number);
+    const isDilated = block.map(
+      (size, axis) => size > 1 && ((attributes.dilations as number[] | undefined)?.[axis] ?? 1) > 1,
+    );
+    const hasChannels = shape[1]! > elementCount(block);
+    const isMisplaced = block.length !== 2 && isDilated.slice(hasChannels ? 0 : 1).includes(true);
+    return isMisplaced && 'With "dilations", the image must have two dimensions. Give a line a height of 1.';
   },
   DFT: ([, ...options]) =>
     options.some((option) => option && option.data.length !== 1) && 'dft_length and axis must each be one number.',

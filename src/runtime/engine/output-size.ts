@@ -69,12 +69,16 @@ export class OutputSizer {
     }
     if (this.#mostElements(inputs) <= harmlessElements) return [];
     if (sizeRules[op]) return [sizeRules[op](inputs, attributes)];
+    return this.infer(inputs);
+  }
 
+  /** The shapes that ONNX's inference gives, with 1 for a size that it cannot tell. */
+  infer(inputs: readonly HostTensor[]): Shape[] | Promise<Shape[]> {
     const key = inputs
       .map((input, position) => `${input.shape.join()}:${this.#sizesIn(input, position).join()}`)
       .join(' ');
     this.#inferred ??= new LRUCache({ max: 64 });
-    return this.#inferred.get(key) ?? this.#infer(inputs, key);
+    return this.#inferred.get(key) ?? this.#load(inputs, key);
   }
 
   /** A generous bound: no operator grows faster than the product of all the sizes that it is given. */
@@ -97,7 +101,7 @@ export class OutputSizer {
     return Boolean(this.#sizing[position]) && input.data.length <= 2 * maximumRank;
   }
 
-  async #infer(inputs: readonly HostTensor[], key: string): Promise<Shape[]> {
+  async #load(inputs: readonly HostTensor[], key: string): Promise<Shape[]> {
     const declarations = inputs.map((input, position) => (this.holdsSizes(input, position) ? input : input.shape));
     const model = await CompiledModel.load(encodeModel(this.lowered, declarations), 1);
     const shapes = model.outputShapes.map((shape) => shape.map((size) => (size < 0 ? 1 : size)));

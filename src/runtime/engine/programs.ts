@@ -1,6 +1,7 @@
 /** Runs graphs, through a bounded cache of their compiled kernels. */
 import { deserialize } from 'node:v8';
 import { LRUCache } from 'lru-cache';
+import { maximumRank } from '../../protocol/limits.js';
 import { byteLengthOf, elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import type { Graph } from '../ops/graph.js';
 import { lower } from '../ops/lowering/lower.js';
@@ -16,6 +17,9 @@ export interface EngineSettings {
 
 /** Waking a kernel's threads costs more than they save on fewer elements than this. */
 const threadedElements = 2 ** 16;
+/** From this many elements on, an op that changes only the shape shares its input's bytes. */
+const viewElements = 2 ** 14;
+const reshaping = new Set(['Flatten', 'Reshape', 'Squeeze', 'Unsqueeze']);
 /** A run that took less than this is not worth a write to the pipe before the next one like it. */
 const quickMilliseconds = 0.5;
 
@@ -70,6 +74,16 @@ export class Programs {
       node.inputs.map((input) => (input ? inputs[next++] : undefined)),
     );
 
+    const [first] = inputs;
+    if (!reshaping.has(node.op) || first!.data.length < viewElements) return this.#compute(program, inputs);
+    return then(program.sizer.infer(inputs), ([shape]) => {
+      // Whatever inference could not work out, the kernel will compute or refuse.
+      const isView = shape!.length <= maximumRank && elementCount(shape!) === first!.data.length;
+      return isView ? [{ ...first!, shape: shape! }] : this.#compute(program, inputs);
+    });
+  }
+
+  #compute(program: Program, inputs: readonly HostTensor[]): Eventually<HostTensor[]> {
     return then(program.sizer.predict(inputs), (shapes) => {
       this.#checkRoom(program.graph, shapes, inputs);
       let elements = 0;

@@ -272,10 +272,3 @@ t.test('a window of MaxPool that holds only padding gives nothing to any element
   const x = tensor('float32', [1, 2, 3, 4], [1, 2, 1, 2]);
   t.same(await gradient('MaxPool', [x], { kernel_shape: [1, 2], dilations: [1, 3], pads: [0, 1, 0, 1] }), [0, 0, 0, 0]);
 });
-
-t.test('Col2Im has no gradient where its kernel misplaces dilated blocks', async (t) => {
-  const inputs = [tensor('float32', [1, 2, 3, 4, 5, 6, 7, 8], [1, 4, 2]), [4], [2]];
-  const { results } = await server.run(op('Col2Im', inputs, ['y'], { attrs: { dilations: [2] } }), read('y'));
-  t.notSame(results[1].data, inputs[0].data, 'once the kernel gives this, the rule can stop refusing');
-  t.match(await gradient('Col2Im', inputs, { dilations: [2] }), { code: 'UNIMPLEMENTED', message: /"dilations"/ });
-});

@@ -264,5 +264,13 @@ t.test('GET /v1/ops tells a rule from a flat operator and from a missing rule', 
   t.ok(named('rule').includes('Conv'));
   t.ok(named('flat').includes('Floor'));
   t.ok(['ArgMax', 'StopGradient', 'Shape'].every((name) => named('none').includes(name)));
-  t.strictSame(named('missing'), ['DeformConv', 'DequantizeLinear', 'OneHot', 'OptionalGetElement']);
+  t.strictSame(named('missing'), [
+    'DeformConv',
+    'DequantizeLinear',
+    'LinearClassifier',
+    'OneHot',
+    'OptionalGetElement',
+    'SVMClassifier',
+    'SVMRegressor',
+  ]);
 });

@@ -42,7 +42,7 @@ t.test('inputs of the wrong rank, and 4-bit outputs, are refused', async (t) => 
   }
 });
 
-t.test('so are the empty inputs and wild attributes that a kernel would crash on', async (t) => {
+t.test('so are the empty inputs and wild attributes that a kernel would crash on or get wrong', async (t) => {
   const filled = (...shape) =>
     tensor('float32', new Array(shape.reduce((count, size) => count * size, 1)).fill(1), shape);
   const three = filled(3);
@@ -65,6 +65,7 @@ t.test('so are the empty inputs and wild attributes that a kernel would crash on
     ['STFT', [filled(1, 16, 1), 8, null, 0]],
     ['Attention', [filled(1, 1, 3), filled(1, 1, 3), filled(1, 1, 3)], { q_num_heads: 3, kv_num_heads: 0 }],
     ['Attention', new Array(3).fill(filled(1, 1, 1, 1)), { qk_matmul_output_mode: -1 }],
+    ['Col2Im', [filled(1, 4, 2), [4], [2]], { dilations: [2] }],
     ['DFT', [filled(1, 2, 2), null, []]],
     [
       'TfIdfVectorizer',

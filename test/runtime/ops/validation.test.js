@@ -1,5 +1,5 @@
 import t from 'tap';
-import { M, op, read, serve, tensor, threeByTwo } from '../../support.js';
+import { M, op, read, release, serve, tensor, threeByTwo } from '../../support.js';
 
 const server = await serve(t);
 
@@ -80,6 +80,31 @@ t.test("attributes and opsets have ONNX's meaning", async (t) => {
     const { error, outputs } = await server.op(name, inputs, attrs, rest);
     t.strictSame(error ?? outputs, expected, name);
   }
+});
+
+t.test('a large tensor is reshaped as a small one is, and outlives its source', async (t) => {
+  const session = await server.session();
+  await session.run(
+    op('Range', [0, 2 ** 16, 1], ['line']),
+    op('Reshape', ['line', [4, 1, -1]], ['x']),
+    release('line'),
+  );
+  for (const [name, inputs, attrs, expected] of [
+    ['Reshape', [[0, 2, -1]], {}, [4, 2, 8192]],
+    ['Squeeze', [], {}, [4, 16384]],
+    ['Unsqueeze', [[-1, 0]], {}, [1, 4, 1, 16384, 1]],
+    ['Flatten', [], { axis: -1 }, [4, 16384]],
+    ['Reshape', [[3, -1]], {}, 'INVALID_ARGUMENT'],
+    ['Reshape', [[-1, -1]], {}, 'INVALID_ARGUMENT'],
+    ['Reshape', [[5, 5]], {}, 'INVALID_ARGUMENT'],
+    ['Reshape', [[-2, 65536]], {}, 'INVALID_ARGUMENT'],
+    ['Squeeze', [0], {}, 'INVALID_ARGUMENT'],
+    ['Unsqueeze', [[0, 0]], {}, 'INVALID_ARGUMENT'],
+  ]) {
+    const { error, results } = await session.run(op(name, ['x', ...inputs], ['$y'], { attrs }));
+    t.strictSame(error?.code ?? results[0].outputs[0].shape, expected, `${name} ${inputs}`);
+  }
+  t.strictSame((await session.values('x')).slice(-2), [65534, 65535]);
 });
 
 t.test("the server names an operator's required outputs", async (t) => {

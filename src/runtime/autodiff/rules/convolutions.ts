@@ -1,4 +1,3 @@
-import { EagerError } from '../../../protocol/errors.js';
 import { range, type Term } from '../../ops/term.js';
 import { rule, zeros, type Backward, type Gradients, type Rules } from '../rule.js';
 import { weightGradient } from './convolution-weights.js';
@@ -54,12 +53,6 @@ function unfold(image: Term, windows: Windows): Term {
   return interleaved.transpose([0, 1, ...tapAxes, ...tapAxes.map((axis) => axis + 1)]);
 }
 
-/** Outside two dimensions, the kernel of Col2Im takes a dilated block's span for its taps, and so misplaces rows. */
-function isMisplaced(windows: Windows, channels: number): boolean {
-  const isDilated = windows.map(({ kernel, dilation }) => kernel > 1 && dilation > 1);
-  return windows.length !== 2 && isDilated.slice(channels > 1 ? 0 : 1).includes(true);
-}
-
 export const convolutionRules: Rules = {
   Conv: rule<ConvAttributes>('others', (step) => {
     const { g, inputs, attributes } = step;
@@ -94,9 +87,6 @@ export const convolutionRules: Rules = {
         const padded = first.before + first.size + (attributes.pads?.[sizes.length + axis] ?? 0);
         return { ...first, count: Math.trunc((padded - extent(first)) / first.stride) + 1 };
       });
-      if (isMisplaced(windows, g.shape[1]!)) {
-        throw new EagerError('UNIMPLEMENTED', 'With "dilations", there is one only for an image of two dimensions.');
-      }
       return g.size === 0 || missImage(windows) ? columns.filled(0) : unfold(g, windows).reshape(columns.shape);
     },
   ]),

@@ -27,6 +27,8 @@ export const elementwiseRules: Rules = {
   ...Object.fromEntries(flatOperators.map((name) => [name, flat])),
 
   Identity: rule('nothing', ({ g }) => [() => g]),
+  // The only float of a float's width is itself.
+  BitCast: rule('nothing', ({ g }) => [() => g]),
   Cast: rule('nothing', ({ g, inputs: [x] }) => [() => g.cast(x.dtype)]),
   CastLike: rule('nothing', ({ g, inputs: [x, like] }) => [() => g.cast(x.dtype), zeros(like)]),
 
