@@ -47,11 +47,6 @@ export class Connection {
     return `t${this.#nameCount++}`;
   }
 
-  /** Rises with every name. */
-  get clock(): number {
-    return this.#nameCount;
-  }
-
   /** Until there is a variable or a tape, only the lists that are cut short pay for a receipt. */
   issueReceipts(): void {
     this.#issuesReceipts = true;

@@ -2,7 +2,6 @@
 import type { Scope } from './scope.js';
 import type { Tensor } from './tensor.js';
 import { mapLeaves, type Like, type Tree } from './trees.js';
-import { Variable } from './variable.js';
 
 type Value = Tensor | Promise<Tensor>;
 
@@ -18,9 +17,7 @@ export function valueAndGrad<Input extends Tree<Tensor>, Rest extends unknown[],
   return (scope, input, ...rest) =>
     scope.tape((tape) => {
       // A copy tells the parameter from the same tensor used in another role, as by an enclosing derivative.
-      const sources: Input = mapLeaves(input, (leaf) =>
-        leaf instanceof Variable ? leaf : tape.identity(leaf),
-      ) as never;
+      const sources: Input = mapLeaves(input, (leaf) => tape.identity(leaf)) as never;
       tape.watch(sources);
       return andThen(compute(tape, sources, ...rest), (value: Tensor) => [value, tape.gradient(value, sources)]);
     }) as never;

@@ -84,7 +84,7 @@ export class Scope extends WithOperators {
     const outputs: string[] = [];
     while (outputs.length < count) outputs.push(connection.freshName());
     this.#send({ type: 'op', op, inputs, attrs, outputs, opset, device }, writer);
-    return outputs.map((name) => new Tensor(name, this.#owner, connection.clock));
+    return outputs.map((name) => new Tensor(name, this.#owner));
   };
 
   /**

@@ -3,7 +3,6 @@ import { OperandWriter, type Operand } from './operands.js';
 import { Resource, type Owner } from './resource.js';
 import { Tensor } from './tensor.js';
 import { alongLeaves, leavesOf, mapLeaves, type Like, type Tree } from './trees.js';
-import { Variable } from './variable.js';
 
 export interface TapeOptions {
   /** Tensors to watch from the start. Variables are watched when they are used. */
@@ -28,46 +27,50 @@ export interface TapeMethods {
 
 export class Tape extends Resource implements TapeMethods {
   readonly #name: string;
-  readonly #startedAt: number;
   readonly #persistent: boolean;
-  readonly #watched = new WeakSet<Tensor>();
   #usedUp = false;
 
   constructor(owner: Owner, { watch = [], persistent = false }: TapeOptions) {
     super(owner);
     const { connection, group } = owner;
     this.#name = connection.freshName();
-    this.#startedAt = connection.clock;
     this.#persistent = persistent;
     connection.issueReceipts();
-    connection.send({ type: 'tape.start', name: this.#name, watch: this.#noteWatched(watch), persistent }, group);
+    connection.send({ type: 'tape.start', name: this.#name, watch: this.#namesOf(watch), persistent }, group);
   }
 
   readonly watch: TapeMethods['watch'] = (tensors) => {
     const { connection, group } = this.#usableOwner();
-    connection.send({ type: 'tape.watch', tape: this.#name, names: this.#noteWatched(tensors) }, group);
+    connection.send({ type: 'tape.watch', tape: this.#name, names: this.#namesOf(tensors) }, group);
   };
 
   readonly gradient: TapeMethods['gradient'] = (targets, sources, { outputGradients: seeds } = {}) => {
     const owner = this.#usableOwner();
     const { connection, group } = owner;
     const writer = new OperandWriter(connection);
-    const names = { targets: this.#namesOf(leavesOf(targets)), sources: this.#namesOf(leavesOf(sources)) };
-    for (const source of leavesOf(sources)) this.#checkFollowed(source);
+    const names = { targets: this.#namesOf(targets), sources: this.#namesOf(sources) };
     const outputGradients =
       seeds === undefined
         ? undefined
         : alongLeaves(targets, seeds, 'outputGradients').map((seed) => writer.write(seed as Operand));
     const outputs = names.sources.map(() => connection.freshName());
-    // A `tape.watch` that a failure aborted must not make for zeros. And only by waiting could a null be told.
+    // An op that a failure aborted must not make for zeros. And only by waiting could a null be told.
     connection.sendAfterSuccess(
-      { type: 'tape.gradient', tape: this.#name, ...names, outputs, outputGradients, unconnected: 'zeros' },
+      {
+        type: 'tape.gradient',
+        tape: this.#name,
+        ...names,
+        outputs,
+        outputGradients,
+        unconnected: 'zeros',
+        requireWatched: true,
+      },
       group,
     );
     writer.finish();
     this.#usedUp = !this.#persistent;
     let position = 0;
-    return mapLeaves(sources, () => new Tensor(outputs[position++]!, owner, connection.clock));
+    return mapLeaves(sources, () => new Tensor(outputs[position++]!, owner));
   };
 
   protected get noun(): string {
@@ -83,20 +86,9 @@ export class Tape extends Resource implements TapeMethods {
     return this.owner;
   }
 
-  #namesOf(tensors: readonly Tensor[]): string[] {
+  #namesOf(tree: Tree<Tensor>): string[] {
+    const tensors = leavesOf(tree);
     for (const tensor of tensors) tensor.checkSession(this.owner.connection);
     return tensors.map(({ name }) => name);
-  }
-
-  #noteWatched(tree: Tree<Tensor>): string[] {
-    const tensors = leavesOf(tree);
-    for (const tensor of tensors) this.#watched.add(tensor);
-    return this.#namesOf(tensors);
-  }
-
-  /** A forgotten `watch` would otherwise pass for a gradient of zeros. */
-  #checkFollowed(source: Tensor): void {
-    if (source instanceof Variable || this.#watched.has(source) || source.computedAt > this.#startedAt) return;
-    throw invalid(`The tape never watched the source "${source.name}". Call watch() on it before it is used.`);
   }
 }

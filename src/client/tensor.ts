@@ -13,8 +13,6 @@ export class Tensor extends Resource {
   constructor(
     readonly name: string,
     owner: Owner,
-    /** @internal The connection's clock when an op made it, and 0 if none did. */
-    readonly computedAt = 0,
   ) {
     super(owner);
   }

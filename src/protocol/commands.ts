@@ -113,6 +113,7 @@ export const commands = {
     outputs,
     outputGradients: operands.nullish().describe('One for each target, in its shape. The default is ones.'),
     unconnected: z.enum(['null', 'zeros']).nullish().describe('What a source gets when it leads to no target.'),
+    requireWatched: z.boolean().nullish().describe('Refuses a source that no watched value flowed into.'),
     fetch,
     replace,
   }),

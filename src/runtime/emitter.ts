@@ -168,11 +168,7 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
 
   async #learn({ handle, needsValues }: NotYetKnown): Promise<void> {
     if (needsValues) return void ([handle.constant] = await this.context.fetch([handle]));
-    await this.context.until(
-      () => handle.state !== 'pending',
-      (wake) => handle.whenSettled(wake),
-    );
-    if (handle.failure) throw handle.failure;
+    await this.context.untilReady(handle);
   }
 }
 

@@ -49,6 +49,10 @@ export class Handle {
     return this.byteLength === undefined ? 'pending' : 'ready';
   }
 
+  get referenced(): boolean {
+    return this.#references > 0;
+  }
+
   claim(): this {
     this.claims++;
     return this.pin();

@@ -47,6 +47,11 @@ export class NameOrder {
     }
     for (const follower of place.followers) {
       follower.blockers.delete(place);
+      // A list that was cancelled may have been standing in for earlier ones.
+      for (const blocker of place.blockers) {
+        if (!follower.blockers.has(blocker)) blocker.followers.push(follower);
+        follower.blockers.add(blocker);
+      }
       follower.waiter.wake();
     }
   }

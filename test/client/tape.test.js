@@ -39,10 +39,15 @@ test('an unconnected source gets zeros, and an unwatched one is refused', async 
   await tape(async ({ watch, mul, stopGradient, gradient }) => {
     watch({ x, apart });
     const target = mul(mul(x, stopGradient(x)), forgotten);
-    t.throws(() => gradient(target, forgotten), /never watched/);
     const [slope, zeros] = gradient(target, [x, apart]);
     t.strictSame([await slope.item(), await zeros.toArray()], [3, [0, 0]]);
   });
+  for (const sourceIn of [() => forgotten, ({ neg }) => neg(forgotten)]) {
+    await tape(async (scope) => {
+      const source = sourceIn(scope);
+      await t.rejects(scope.gradient(scope.mul(source, source), source).read(), /never watched/);
+    });
+  }
 });
 
 test('a watch that a failure aborted gives no zeros', async (t, { tensor, tape }) => {
@@ -61,7 +66,10 @@ test('grad nests', async (t, scope) => {
     t.strictSame(await items(derivatives.map((derivative) => derivative(scope, x))), [27, 18, 6]);
   }
   const outer = (scope, x) => scope.mul(x, grad(({ mul }, y) => mul(x, y))(scope, x));
-  t.equal(await grad(outer)(scope, scope.tensor(3)).item(), 6, 'the inner derivative holds x fixed');
+  for (const x of [scope.tensor(3), scope.variable(3)]) {
+    t.equal(await grad(outer)(scope, x).item(), 6, 'the inner derivative holds x fixed');
+    t.equal(await grad(({ mul }, y) => mul(x, y))(scope, x).item(), 3, 'and so does a function that closes over it');
+  }
 });
 
 test('valueAndGrad follows the structure, and passes on other arguments', async (t, scope) => {

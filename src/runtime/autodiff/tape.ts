@@ -37,6 +37,7 @@ export class Tape implements Watcher {
   /** In the order in which they ran. */
   readonly entries = new Set<Entry>();
   readonly #followed = new Map<Handle, Followed>();
+  readonly #retained: Handle[] = [];
 
   /** The tape is among `open` until it is released. */
   constructor(
@@ -65,6 +66,11 @@ export class Tape implements Watcher {
     if (!isFloat(handle.dtype) || this.#followed.has(handle)) return false;
     this.#follow({ handle, producer: undefined, variable, consumers: 0 });
     return true;
+  }
+
+  /** Goes on following a variable's value when no name stands for it, since an inner tape's rules may yet use it. */
+  retain(handle: Handle): void {
+    this.#retained.push(handle.claim());
   }
 
   unwatch(handle: Handle): void {
@@ -115,6 +121,7 @@ export class Tape implements Watcher {
     for (const handle of this.#followed.keys()) this.unwatch(handle);
     for (const { kept } of this.entries) for (const handle of kept) handle.unpin();
     this.entries.clear();
+    for (const handle of this.#retained.splice(0)) handle.release();
   }
 
   #follow(followed: Followed): Followed {

@@ -109,7 +109,7 @@ export class Context {
   /** A variable stands for its value at this point, and every open tape watches that. */
   tensor(name: string): Handle {
     const variable = this.names.find(name);
-    if (!(variable instanceof Variable)) return this.names.get(name, Handle);
+    if (!(variable instanceof Variable)) return this.hold(this.names.get(name, Handle));
     const value = this.hold(variable.read());
     for (const tape of this.session.tapes) if (tape.recording) tape.watch(value, variable.identity);
     return value;
@@ -170,6 +170,8 @@ export class Context {
     if (isSized) charge(shape);
     const step = new Step(this.task, handle.device, { kind: 'read' }, [handle], []);
     return () => {
+      // It may be the value of an update that was taken back after the read had run.
+      if (handle.failure) throw handle.failure;
       const value = step.value!;
       if (!isSized) charge(value.shape, value.data as string[]);
       return encodeTensor(value, encoding);
@@ -198,6 +200,20 @@ export class Context {
     if (!task.settled) this.executor.enqueue(task);
     while (!task.settled && !ready()) await new Promise<void>((resolve) => (resume = resolve));
     if (task.error) throw task.error;
+  }
+
+  /** Waits for a tensor to be computed, and throws if it was not. */
+  async untilReady(handle: Handle): Promise<void> {
+    await this.until(
+      () => handle.state !== 'pending',
+      (wake) => handle.whenSettled(wake),
+    );
+    if (handle.failure) throw handle.failure;
+  }
+
+  /** Waits for the operands that other executors are still making. */
+  async untilOperandsReady(): Promise<void> {
+    for (const handle of this.#held) if (handle.state === 'pending') await this.untilReady(handle);
   }
 
   /** Waits until everything before this command has succeeded, and so have its own steps so far. */

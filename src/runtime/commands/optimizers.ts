@@ -1,12 +1,13 @@
 import type { Command } from '../../protocol/commands.js';
-import { isFloat, storage, type FixedDtype } from '../../protocol/dtypes.js';
+import { isFloat, storage } from '../../protocol/dtypes.js';
 import { EagerError, invalid, quote, within } from '../../protocol/errors.js';
 import { maximumNameLength } from '../../protocol/limits.js';
 import { elementCount, formatShape, sameShape, type Shape } from '../../protocol/tensor.js';
+import { widened } from '../autodiff/rules/widened.js';
 import { EagerEmitter, handleOf } from '../emitter.js';
 import type { Handle } from '../handle.js';
 import { isBare, tensorFromBare } from '../ops/operands.js';
-import { clipByNorm, optimizerFor } from '../variables/optimizers.js';
+import { clipByNorm, optimizerFor, withRowsOf } from '../variables/optimizers.js';
 import { assignAll, withLocks } from '../variables/update.js';
 import { PrivateVariable, SharedVariable, Variable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
@@ -38,6 +39,8 @@ async function step(command: Command<'optimizer.step'>, context: Context, emitte
   const parameters = parametersOf(command, context, emitter);
   const rate = rateOf(command, context, emitter);
   if (parameters.length === 0) return;
+  // Shared state cannot be taken back, so it is made only for a step that will be taken.
+  if (optimizer.slots.length > 0) await checkSharedGradients(parameters, context);
   for (const parameter of parameters) {
     for (const slot of optimizer.slots)
       parameter.state.push(await stateOf(parameter, slot, command.state, context, emitter));
@@ -47,23 +50,39 @@ async function step(command: Command<'optimizer.step'>, context: Context, emitte
     context,
     parameters.flatMap(({ variable, state }) => [variable, ...state]),
     async () => {
-      const values = parameters.map(({ variable, state }) =>
-        [variable, ...state].map((each) => context.hold(each.read())),
-      );
+      const values = parameters.map((parameter) => valuesOf(parameter, context));
       for (const [position, parameter] of parameters.entries())
         checkShapes(parameter, values[position]!, optimizer.slots, context);
       const updates = await emitter.evaluate(() => {
-        const given = parameters.map(({ gradient }) => emitter.term(gradient));
+        const given = parameters.map(({ gradient }) => widened(emitter.term(gradient)));
         const gradients = command.clipNorm ? clipByNorm(given, command.clipNorm) : given;
         return parameters.flatMap(({ variable, state }, position) => {
-          const [weight, ...slots] = values[position]!.map((value) => emitter.term(value));
-          const next = optimizer.update(weight!, gradients[position]!, emitter.term(rate).cast(variable.dtype), slots);
-          return [variable, ...state].map((each, at) => [each, handleOf(next[at]!)] as const);
+          const [stored, ...kept] = values[position]!.map((value) => emitter.term(value));
+          const weight = widened(stored!);
+          const slots = variable.declared?.[0] === null ? kept.map((slot) => withRowsOf(weight, slot)) : kept;
+          const next = optimizer.update(weight, gradients[position]!, emitter.term(rate).cast(weight.dtype), slots);
+          return [variable, ...state].map((each, at) => [each, handleOf(next[at]!.cast(each.dtype))] as const);
         });
       });
       await assignAll(context, new Map(updates));
     },
   );
+}
+
+function valuesOf({ name, variable, state }: Parameter, context: Context): Handle[] {
+  return [variable, ...state].map((each) => {
+    const value = context.hold(each.read());
+    if (!value.failure || context.halt) return value;
+    throw value.failure.within(`${each === variable ? 'The variable' : 'The state of'} ${quote(name)}`);
+  });
+}
+
+async function checkSharedGradients(parameters: readonly Parameter[], context: Context): Promise<void> {
+  for (const { name, variable, gradient } of parameters) {
+    if (!(variable instanceof SharedVariable)) continue;
+    if (!gradient.shape) await context.untilReady(gradient);
+    expectShape('gradient', name, gradient.shape!, variable.value.layout.shape);
+  }
 }
 
 /** The variables that have a gradient. */
@@ -107,21 +126,27 @@ function rateOf(
 }
 
 function checkShapes(
-  { name, gradient }: Parameter,
+  { name, variable, gradient }: Parameter,
   [weight, ...state]: Handle[],
   slots: readonly string[],
   context: Context,
 ): void {
   context.checkShapes([gradient, weight, ...state], subject, () => {
-    const expect = (what: string, found: Shape, expected: Shape): void => {
-      if (sameShape(found, expected)) return;
-      throw invalid(
-        `The ${what} for ${quote(name)} has the shape ${formatShape(found)}, but must have ${formatShape(expected)}.`,
-      );
-    };
-    expect('gradient', gradient.shape!, weight!.shape!);
-    for (const [at, slot] of slots.entries()) expect(slot, state[at]!.shape!, slot === 'step' ? [] : weight!.shape!);
+    const shape = weight!.shape!;
+    expectShape('gradient', name, gradient.shape!, shape);
+    for (const [at, slot] of slots.entries()) {
+      const found = state[at]!.shape!;
+      const hasGrown = variable.declared?.[0] === null && found[0]! < shape[0]!;
+      expectShape(slot, name, hasGrown ? found.with(0, shape[0]!) : found, slot === 'step' ? [] : shape);
+    }
   });
+}
+
+function expectShape(what: string, name: string, found: Shape, expected: Shape): void {
+  if (sameShape(found, expected)) return;
+  throw invalid(
+    `The ${what} for ${quote(name)} has the shape ${formatShape(found)}, but must have ${formatShape(expected)}.`,
+  );
 }
 
 /** Finds a slot's variable or makes it. A shared weight's goes by its shared name, so that every session finds the same. */
@@ -139,8 +164,9 @@ async function stateOf(
   const name = `${prefix}${isShared ? variable.value.name : own}.${slot}`;
   if (name.length > maximumNameLength)
     throw invalid(`The name ${quote(name)} is longer than ${maximumNameLength} characters.`);
-  const dtype = slot === 'step' ? 'int64' : (variable.dtype as FixedDtype);
+  const dtype = slot === 'step' ? 'int64' : variable.dtype === 'float64' ? 'float64' : 'float32';
   const shapeFor = (shape: Shape): Shape => (slot === 'step' ? [] : shape);
+  const declared = slot === 'step' ? [] : variable.declared;
 
   let state = names.find(name) && names.get(name, Variable);
   if (!state || (isShared && state instanceof SharedVariable && state.identity.deleted)) {
@@ -150,12 +176,12 @@ async function stateOf(
       const shape = shapeFor(variable.value.layout.shape);
       const value =
         registry.find(name) ??
-        registry.create(name, shape, { dtype, shape, data: new storage[dtype](elementCount(shape)) });
+        registry.create(name, declared!, { dtype, shape, data: new storage[dtype](elementCount(shape)) });
       state = new SharedVariable(value, variable.device);
     } else {
       const weight = emitter.term(context.hold(variable.read()));
       const zeros = await emitter.evaluate(() => weight.constant(0, dtype).expand(shapeFor(weight.shape)));
-      state = new PrivateVariable(handleOf(zeros));
+      state = new PrivateVariable(handleOf(zeros), declared);
     }
     // If the step fails, its state must go too, on an asynchronous executor as well.
     names.bind({ record: (change) => task.recordEffect(change) }, name, state, true);
@@ -164,5 +190,6 @@ async function stateOf(
     const expected = `${isShared ? 'shared' : 'private'} and ${dtype}`;
     throw new EagerError('FAILED_PRECONDITION', `The state ${quote(name)} must be ${expected}. Use another prefix.`);
   }
+  if (isShared) variable.value.dependents.add((state as SharedVariable).value);
   return state;
 }

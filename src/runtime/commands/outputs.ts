@@ -19,8 +19,14 @@ export function deliver(
 
   const encoding = fetch === true ? 'data' : fetch;
   const outputs = handles.map((handle, position) => {
-    if (!handle || names?.[position] === null) return null;
-    const name = names?.[position] ?? (encoding ? undefined : context.session.freshName());
+    const given = names?.[position];
+    // What the name stood for before must not pass for a result that there is none of.
+    if (!handle && given) {
+      context.names.checkFree(given, replace);
+      context.names.unbind(context.task, given);
+    }
+    if (!handle || given === null) return null;
+    const name = given ?? (encoding ? undefined : context.session.freshName());
     if (name !== undefined) context.names.bind(context.task, name, handle.claim(), replace);
     return { name, handle, values: encoding ? context.read(handle, encoding) : undefined };
   });

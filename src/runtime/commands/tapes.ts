@@ -40,8 +40,8 @@ export const tapeHandlers: Handlers<'tape.start' | 'tape.watch' | 'tape.stop' | 
 
 function watch(tape: Tape, names: readonly string[], context: Context): () => Result<'tape.watch'> {
   for (const name of names) {
-    if (context.names.find(name) instanceof Variable) continue;
     const handle = context.tensor(name);
+    if (context.names.find(name) instanceof Variable) tape.retain(handle);
     if (tape.watch(handle)) context.task.record({ commit() {}, undo: () => tape.unwatch(handle) });
   }
   return () => ({});
@@ -59,15 +59,18 @@ async function gradient(command: Command<'tape.gradient'>, context: Context): Pr
   const tape = names.get(command.tape, Tape);
   checkCounts(command);
   // A target that is a variable is read, and so watched, before the tape stops.
-  const targets = command.targets.map((name) => context.hold(context.tensor(name)));
+  const targets = command.targets.map((name) => context.tensor(name));
+  const lost = context.halt ? undefined : targets.find(({ failure }) => failure)?.failure;
+  if (lost) throw lost.within('A target had already failed');
   stop(tape, context);
 
   const reads = tape.variableReads();
   const sources = command.sources.map((name) => {
     const resource = names.find(name);
-    return resource instanceof Variable
-      ? (reads.get(resource.identity) ?? [])
-      : [tape.find(context.tensor(name))].filter(isPresent);
+    if (resource instanceof Variable) return reads.get(resource.identity) ?? [];
+    const followed = tape.find(context.tensor(name));
+    if (followed || !command.requireWatched) return followed ? [followed] : [];
+    throw invalid(`The tape never watched the source ${quote(name)}. Watch it before it is used. It must be a float.`);
   });
   const pass = new BackwardPass(tape, sources.flat(), targets.map((target) => tape.find(target)).filter(isPresent));
 

@@ -65,3 +65,9 @@ export function clipByNorm(gradients: readonly Term[], limit: number): Term[] {
   const factor = op('Min', [op('Div', [limit, op('Sum', squares).sqrt().add(1e-6)]), 1]);
   return gradients.map((gradient) => gradient.mul(factor.cast(gradient.dtype)));
 }
+
+/** Rows that were appended to a variable since its last step start with zeros for their state. */
+export function withRowsOf(weight: Term, state: Term): Term {
+  const added = state.rank === weight.rank ? weight.shape[0]! - state.shape[0]! : 0;
+  return added > 0 ? state.op('Pad', [[0, added], null, [0]]) : state;
+}

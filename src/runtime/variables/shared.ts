@@ -2,6 +2,8 @@
 import { EagerError, exhausted, quote } from '../../protocol/errors.js';
 import type { Limits } from '../../protocol/limits.js';
 import { byteLengthOf, checkByteLength, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import type { Device } from '../devices/device.js';
+import type { Handle } from '../handle.js';
 import { applyPatch, type Patch } from './patch.js';
 import type { DeclaredShape } from './variable.js';
 
@@ -17,6 +19,10 @@ export class SharedValue {
   byteLength: number;
   /** Whatever has a copy, and should drop it when the variable is deleted. */
   readonly caches = new Set<{ forget(value: SharedValue): void }>();
+  /** This version, on the devices that have read it. */
+  handles = new WeakMap<Device, Handle>();
+  /** The optimisers' state for it, which is deleted with it. */
+  readonly dependents = new Set<SharedValue>();
 
   #tensor: HostTensor;
   /** The patches that led to this version, oldest first. */
@@ -71,6 +77,7 @@ export class SharedValue {
 
   update(change: HostTensor | Patch): void {
     this.version++;
+    this.handles = new WeakMap();
     if ('data' in change) {
       [this.#tensor, this.#patches, this.#patchBytes, this.#lent] = [change, [], 0, false];
       this.byteLength = byteLengthOf(change);
@@ -142,6 +149,7 @@ export class SharedVariables {
     this.#bytes -= value.byteLength;
     value.deleted = true;
     for (const cache of value.caches) cache.forget(value);
+    for (const dependent of value.dependents) if (!dependent.deleted) this.delete(dependent.name);
   }
 
   #checkRoom(growth: number): void {

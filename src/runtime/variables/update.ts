@@ -15,6 +15,8 @@ export async function withLocks(
   const values = new Set(variables.flatMap((variable) => (variable instanceof SharedVariable ? variable.value : [])));
   if (values.size === 0) return update();
   await context.catchUp();
+  // A slow operand would otherwise hold up every other caller of these variables.
+  await context.untilOperandsReady();
   const places = [...values].map((value) => value.queueForLock());
   try {
     let locked = false;

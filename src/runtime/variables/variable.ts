@@ -1,4 +1,5 @@
 import type { Dtype } from '../../protocol/dtypes.js';
+import { EagerError } from '../../protocol/errors.js';
 import type { Shape } from '../../protocol/tensor.js';
 import type { Device } from '../devices/device.js';
 import { Handle, type Summary } from '../handle.js';
@@ -56,13 +57,15 @@ export class PrivateVariable extends Variable {
   }
 
   read(): Handle {
-    return this.#values.at(-1)!;
+    const value = this.#values.at(-1);
+    if (value) return value;
+    throw new EagerError('NOT_FOUND', 'A variable was released while the command was waiting.');
   }
 
   /** `value` must be a tensor of its own, or a tape would take its other uses for reads of the variable. */
   assign(task: Task, value: Handle): void {
     const values = this.#values;
-    values.push(value.claim());
+    if (values.length > 0) values.push(value.claim());
     const drop = (start: number, count: number): void => {
       if (start >= 0) for (const dropped of values.splice(start, count)) dropped.release();
     };
@@ -110,7 +113,11 @@ export class SharedVariable extends Variable {
 
   read(): Handle {
     const { value, device } = this;
+    // Tapes know a value by its handle, so each version has only one at a time.
+    const current = value.handles.get(device);
+    if (current?.referenced && !current.failure) return current;
     const handle = new Handle(this.dtype, device);
+    value.handles.set(device, handle);
     device.recall(value, handle.id);
     handle.dispatched();
     handle.resolve({ shape: value.layout.shape, byteLength: value.byteLength }, { borrowed: true });

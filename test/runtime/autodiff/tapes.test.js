@@ -274,3 +274,39 @@ t.test('GET /v1/ops tells a rule from a flat operator and from a missing rule', 
     'SVMRegressor',
   ]);
 });
+
+t.test('a null gradient leaves no old value under its name', async (t) => {
+  const commands = (replace) => [
+    ...three,
+    put('g', 7),
+    put('z', 1),
+    gradient('t', ['x'], ['z'], { outputs: ['g'], replace }),
+  ];
+  t.match(await server.run(commands(true), read('g')), { error: { reason: 'NAME_UNKNOWN', name: 'g' } });
+  t.match(await server.run(commands(false)), { error: { reason: 'NAME_IN_USE' } });
+});
+
+t.test('watching a variable follows it into the backward pass of an older tape', async (t) => {
+  for (const shared of [undefined, 'watched later']) {
+    const inner = [variable('v', 3, { shared }), tape('inner'), mul('v', 'v', 'y')];
+    const outer = [tape('outer', ['v']), gradient('inner', ['y'], ['v'], { outputs: ['slope'] })];
+    const { results } = await server.run(inner, outer, fetched('outer', ['slope'], ['v']));
+    t.strictSame(results.at(-1).outputs[0].data, [2]);
+  }
+});
+
+t.test('a target that has failed gives its error, and not null', async (t) => {
+  const session = await server.session({ async: true });
+  await session.run(op('MatMul', [M, threeByTwo], ['y']), read('y'));
+  await session.run({ type: 'executor.clear' });
+  t.match(await session.run(three, fetched('t', ['y'], ['x'])), { error: { message: /target.*MatMul/ } });
+});
+
+t.test("a float16 LogSoftmax's cotangents are summed without overflow", async (t) => {
+  const filled = (value) => tensor('float16', new Array(4).fill(value));
+  const { results } = await server.run(
+    [put('x', filled(0)), tape('t', ['x']), op('LogSoftmax', ['x'], ['y'])],
+    fetched('t', ['y'], ['x'], { outputGradients: [filled(30_000)] }),
+  );
+  t.ok(results.at(-1).outputs[0].data.every((value) => Math.abs(value) < 50));
+});

@@ -70,7 +70,14 @@ function lossGradient(step: Backward<LossAttributes>, baseline: Term): Term {
 export const lossRules: Rules = {
   Softmax: softmaxRule((g, y, total) => y.mul(g.sub(total(g.mul(y))))),
 
-  LogSoftmax: softmaxRule((g, y, total) => g.sub(y.op('Exp').mul(total(g)))),
+  LogSoftmax: softmaxRule((g, y, total) =>
+    g.sub(
+      widened(y)
+        .op('Exp')
+        .mul(total(widened(g)))
+        .cast(g.dtype),
+    ),
+  ),
 
   NegativeLogLikelihoodLoss: rule<LossAttributes>('others', (step) => {
     const [input] = step.inputs;
