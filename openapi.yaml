@@ -1824,6 +1824,11 @@ components:
                 - "null"
                 - zeros
             - type: "null"
+        requireWatched:
+          description: Refuses a source that no watched value flowed into.
+          type:
+            - boolean
+            - "null"
         fetch:
           description: Waits, and returns the values with the handles.
           anyOf:
