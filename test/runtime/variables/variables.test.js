@@ -297,8 +297,10 @@ t.test('a cancelled update changes nothing, and holds no lock', async (t) => {
     { type: 'executor.create', name: 'side', async: true },
     endless('never', { executor: 'side' }),
   );
-  const holding = stuck.run(assign('v', 'never', 'add'));
-  await eventually(async () => (await stuck.describe()).tensors === 4, 'the update to take its lock');
+  await eventually(async () => (await stuck.describe()).bytes > 1000, 'the engine to be busy');
+  const { tensors } = await stuck.describe();
+  const holding = stuck.run(assign('v', 1, 'add'));
+  await eventually(async () => (await stuck.describe()).tensors > tensors, 'the update to take its lock');
   const waiting = other.run(attach, assign('v', 1, 'add'), read('v'));
   await stuck.run({ type: 'executor.cancel' });
   t.match((await holding).error, { code: 'CANCELLED' });
