@@ -6,7 +6,8 @@ import { pythonWith } from '../../scripts/conda.js';
 import { startProgram } from '../processes.js';
 import { schedule } from '../timing.js';
 
-export const peerPackages = ['python=3.12', 'tensorflow-cpu=2.19', 'pytorch-cpu=2.10'];
+/** The integration tests share this environment, and PyTorch's exporters need the last two. */
+export const peerPackages = ['python=3.12', 'tensorflow-cpu=2.19', 'pytorch-cpu=2.10', 'onnx=1.20', 'onnxscript=0.5'];
 
 export function pythonPeer(file) {
   const script = fileURLToPath(new URL(file, import.meta.url));
