@@ -154,6 +154,10 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
     return (this.#emitted[this.#position++] ??= [this.resident(value)])[0]!;
   }
 
+  dimensionsOf(value: Handle | Shadow): readonly (number | string)[] {
+    return this.shapeOf(value);
+  }
+
   shapeOf(value: Handle | Shadow): Shape {
     const handle = handleOf(value);
     if (!handle.shape) throw new NotYetKnown(handle, false);

@@ -20,7 +20,8 @@ export interface Emitter<Value extends Typed = Typed> {
     options: EmitOptions,
   ): Value[];
   constant(value: HostTensor): Value;
-  /** These two may have to wait for the engine. Then they throw, and the formula is run again when they can answer. */
+  /** These three may have to wait for the engine. Then they throw, and the formula is run again when they can answer. */
+  dimensionsOf(value: Value): readonly (number | string)[];
   shapeOf(value: Value): Shape;
   valuesOf(value: Value): number[];
 }

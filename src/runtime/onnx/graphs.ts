@@ -1,0 +1,104 @@
+/** Walks and rewrites ONNX graphs. Messages are shared between models, so nothing here changes one in place. */
+import type { GraphProto, NodeProto } from 'onnx-buf';
+
+type Rename = (name: string) => string;
+
+export function subgraphsOf({ attribute }: NodeProto): GraphProto[] {
+  return attribute.flatMap(({ g, graphs }) => (g ? [g] : graphs));
+}
+
+/** With those of their subgraphs, at any depth. */
+export function allNodes(nodes: readonly NodeProto[]): NodeProto[] {
+  return nodes.flatMap((node) => [node, ...subgraphsOf(node).flatMap((graph) => allNodes(graph.node))]);
+}
+
+export function constantNames({ initializer, sparseInitializer }: GraphProto): string[] {
+  return [...initializer.map(({ name }) => name), ...sparseInitializer.map(({ values }) => values!.name)];
+}
+
+export function valuesDefined(graph: GraphProto): Set<string> {
+  const made = graph.node.flatMap(({ output }) => output);
+  return new Set([...graph.input.map(({ name }) => name), ...constantNames(graph), ...made].filter(Boolean));
+}
+
+/** Its inputs, and then what its subgraphs read from around it, each once. */
+export function valuesRead(node: NodeProto): string[] {
+  const outside = subgraphsOf(node).flatMap((graph) => {
+    const defined = valuesDefined(graph);
+    const read = [...graph.node.flatMap(valuesRead), ...graph.output.map(({ name }) => name)];
+    return read.filter((name) => !defined.has(name));
+  });
+  return [...new Set([...node.input, ...outside])].filter(Boolean);
+}
+
+/** Every value is renamed, those that its subgraphs define too. */
+export function renameValues(node: NodeProto, rename: Rename): NodeProto {
+  const renamed = (names: readonly string[]) => names.map((name) => name && rename(name));
+  const attribute = node.attribute.map((proto) => {
+    if (!proto.g && proto.graphs.length === 0) return proto;
+    const graphs = proto.graphs.map((graph) => renameGraph(graph, rename));
+    return { ...proto, g: proto.g && renameGraph(proto.g, rename), graphs };
+  });
+  return { ...node, input: renamed(node.input), output: renamed(node.output), attribute };
+}
+
+export function renameGraph(graph: GraphProto, rename: Rename): GraphProto {
+  const renamed = <Named extends { name: string }>(item: Named): Named => ({ ...item, name: rename(item.name) });
+  return {
+    ...graph,
+    node: graph.node.map((node) => renameValues(node, rename)),
+    input: graph.input.map(renamed),
+    output: graph.output.map(renamed),
+    valueInfo: graph.valueInfo.map(renamed),
+    initializer: graph.initializer.map(renamed),
+    sparseInitializer: graph.sparseInitializer.map((sparse) => ({ ...sparse, values: renamed(sparse.values!) })),
+  };
+}
+
+/** Of nodes in topological order, those that the outputs need when some values are given. */
+export function nodesBehind(
+  nodes: readonly NodeProto[],
+  outputs: Iterable<string>,
+  given: ReadonlySet<string> = new Set(),
+): NodeProto[] {
+  const needed = new Set(outputs);
+  const behind: NodeProto[] = [];
+  for (const node of nodes.toReversed()) {
+    if (!node.output.some((name) => needed.has(name) && !given.has(name))) continue;
+    behind.push(node);
+    for (const name of valuesRead(node)) needed.add(name);
+  }
+  return behind.reverse();
+}
+
+/** Without the nodes and constants that no output needs. */
+export function pruned(graph: GraphProto): GraphProto {
+  const outputs = graph.output.map(({ name }) => name);
+  const inputs = new Set(graph.input.map(({ name }) => name));
+  const node = nodesBehind(graph.node, outputs, inputs);
+  const read = new Set([...outputs, ...node.flatMap(valuesRead)]);
+  const isInner = (name: string): boolean => read.has(name) && !inputs.has(name);
+  return {
+    ...graph,
+    node,
+    initializer: graph.initializer.filter(({ name }) => isInner(name)),
+    sparseInitializer: graph.sparseInitializer.filter(({ values }) => isInner(values!.name)),
+    valueInfo: graph.valueInfo.filter(({ name }) => isInner(name) && !outputs.includes(name)),
+  };
+}
+
+/** Hands out names that differ from the taken ones and from each other. */
+export function namer(taken: Iterable<string> = []): (wish: string) => string {
+  const counts = new Map([...taken].map((name) => [name, 0]));
+  return (wish) => {
+    let name = wish;
+    while (counts.has(name)) name = `${wish}_${counts.set(wish, counts.get(wish)! + 1).get(wish)}`;
+    counts.set(name, 0);
+    return name;
+  };
+}
+
+/** The names of its values, and of those in its subgraphs. */
+export function allValueNames(graph: GraphProto): string[] {
+  return [...valuesDefined(graph), ...graph.node.flatMap(subgraphsOf).flatMap(allValueNames)];
+}
