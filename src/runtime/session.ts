@@ -2,6 +2,7 @@ import type { Logger } from 'pino';
 import { EagerError, exhausted, publicError } from '../protocol/errors.js';
 import type { Limits } from '../protocol/limits.js';
 import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
+import type { Files } from '../storage/files.js';
 import type { Tape } from './autodiff/tape.js';
 import { CommandList, type ListObserver } from './command-list.js';
 import type { ListOptions } from './commands/context.js';
@@ -17,6 +18,7 @@ export interface SessionSetup {
   options: SessionOptions & { idleSeconds: number };
   devices: readonly [Device, ...Device[]];
   sharedVariables: SharedVariables;
+  files: Files;
   limits: Limits;
   log: Logger;
   onIdle?: () => void;
@@ -31,6 +33,7 @@ export class Session {
   readonly namespace: Namespace = new Map();
   readonly tapes = new Set<Tape>();
   readonly sharedVariables: SharedVariables;
+  readonly files: Files;
   readonly turns = new Turns();
   readonly executor: Executor;
   readonly draws: Draws;
@@ -43,10 +46,11 @@ export class Session {
   #closed: EagerError | undefined;
   #nameCount = 0;
 
-  constructor({ id, options, devices, sharedVariables, limits, log, onIdle }: SessionSetup) {
+  constructor({ id, options, devices, sharedVariables, files, limits, log, onIdle }: SessionSetup) {
     this.id = id;
     this.devices = devices;
     this.sharedVariables = sharedVariables;
+    this.files = files;
     this.limits = limits;
     this.log = log;
     this.#options = options;

@@ -4,6 +4,8 @@ import type { Logger } from 'pino';
 import { EagerError, quote } from '../protocol/errors.js';
 import type { Limits } from '../protocol/limits.js';
 import type { DeviceDescription, SessionOptions } from '../protocol/sessions.js';
+import { Files } from '../storage/files.js';
+import { Folder } from '../storage/folder.js';
 import { usableCores } from './devices/cores.js';
 import { EnginePool, type Purpose } from './devices/engine-pool.js';
 import { cpuName, LocalDevice } from './devices/local-device.js';
@@ -11,6 +13,7 @@ import { Session } from './session.js';
 import { SharedVariables } from './variables/shared.js';
 
 export interface TenantOptions {
+  dataDir: string | undefined;
   engines: number;
   opTimeoutSeconds: number;
   idleSeconds: number;
@@ -32,12 +35,15 @@ const closings = {
 export class Tenant {
   readonly engines: EnginePool;
   readonly variables: SharedVariables;
+  readonly files: Files;
   readonly #sessions = new Map<string, Session>();
   readonly #ended = new LRUCache<string, keyof typeof closings>({ maxSize: 65_536, sizeCalculation: () => 1 });
 
   constructor(private readonly options: TenantOptions) {
-    const { engines, opTimeoutSeconds, limits, log } = options;
+    const { dataDir, engines, opTimeoutSeconds, limits, log } = options;
     const { engines: maximumEngines, tensorBytes } = limits;
+    const dataFolder = dataDir === undefined ? undefined : new Folder(dataDir, '--data-dir', limits.uploadBytes);
+    this.files = new Files(dataFolder);
     this.variables = new SharedVariables(limits);
     this.engines = new EnginePool({
       engines,
@@ -100,7 +106,8 @@ export class Tenant {
   #newSession(id: string, given: SessionOptions, purpose: Purpose, log: Logger, onIdle?: () => void): Session {
     const options = { ...given, idleSeconds: given.idleSeconds ?? this.options.idleSeconds };
     const devices = [new LocalDevice(this.engines, purpose)] as const;
-    return new Session({ id, options, devices, sharedVariables: this.variables, limits: this.limits, log, onIdle });
+    const { variables: sharedVariables, files, limits } = this;
+    return new Session({ id, options, devices, sharedVariables, files, limits, log, onIdle });
   }
 
   #whyMissing(id: string): EagerError {

@@ -5,6 +5,7 @@ import { defaultLimits, maximumTimerMilliseconds, type Limits } from '../protoco
 export interface Config {
   host: string;
   port: number;
+  dataDir?: string;
   token?: string;
   allowOrigin: string[];
   allowHost: string[];
@@ -47,6 +48,12 @@ function word(text: string): string {
   throw new InvalidArgumentError('It must be one or more printable ASCII characters, with no spaces.');
 }
 
+/** An empty path would stand for the working directory, and open that to callers. */
+function folder(text: string): string {
+  if (text.trim()) return text;
+  throw new InvalidArgumentError('It must be the path of a folder.');
+}
+
 function origin(text: string): string {
   if (text === '*') return text;
   const { protocol, host } = URL.canParse(text) ? new URL(text) : { protocol: '', host: '' };
@@ -79,6 +86,9 @@ const limitOptions = Object.entries(limitFlags).map(([key, [description, most]])
 export const serveOptions: readonly Option[] = [
   option('--port <port>', 'the port to listen on; 0 takes a free one').argParser(wholeNumber(0, 65_535)).default(8080),
   option('--host <address>', 'the address to listen on').argParser(word).default('127.0.0.1'),
+  option('--data-dir <folder>', 'the folder for served functions, and for the files that commands name').argParser(
+    folder,
+  ),
   option('--token <secret>', 'the bearer token that every route but the health checks asks for').argParser(word),
   option('--allow-origin <origins>', 'web origins that may call the server')
     .argParser(listOf(origin))

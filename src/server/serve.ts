@@ -1,3 +1,4 @@
+import { mkdir } from 'node:fs/promises';
 import type { AddressInfo } from 'node:net';
 import { setFlagsFromString } from 'node:v8';
 import { pino } from 'pino';
@@ -7,12 +8,17 @@ import type { Config } from './config.js';
 
 /** Serves until SIGINT or SIGTERM. */
 export async function serve(config: Config): Promise<void> {
-  const { host, port, engines, opTimeout, idleSeconds, limits, logLevel } = config;
+  const { host, port, dataDir, engines, opTimeout, idleSeconds, limits, logLevel } = config;
   keepFreedBuffers();
   // The heap is small, and V8 counts buffers towards its growth, so by default each upload costs a full collection.
   setFlagsFromString('--heap-growing-percent=300');
   const log = pino({ level: logLevel });
-  const tenant = new Tenant({ engines, opTimeoutSeconds: opTimeout, idleSeconds, limits, log });
+  if (dataDir !== undefined) {
+    await mkdir(dataDir, { recursive: true }).catch(({ message }: Error) => {
+      throw new Error(`--data-dir is not a folder, and can't be made one (${message})`);
+    });
+  }
+  const tenant = new Tenant({ dataDir, engines, opTimeoutSeconds: opTimeout, idleSeconds, limits, log });
   try {
     // The first engine starts while the web framework loads.
     const building = import('./app.js').then(({ buildApp }) => buildApp(config, tenant, log));

@@ -1,0 +1,151 @@
+/** A local folder that no path leads out of. Its errors hold no path, so that a caller may see them. */
+import { randomUUID } from 'node:crypto';
+import { constants, type Stats } from 'node:fs';
+import { mkdir, open, readdir, realpath, rename, rm, stat, unlink, writeFile } from 'node:fs/promises';
+import { basename, dirname, isAbsolute, join, relative, resolve, sep } from 'node:path';
+import { EagerError, exhausted, invalid, type ErrorCode } from '../protocol/errors.js';
+
+export interface Range {
+  offset?: number;
+  /** Left out, the range runs to the file's end. */
+  length?: number | undefined;
+}
+
+const failures: Readonly<Record<string, [ErrorCode, string]>> = {
+  ENOENT: ['NOT_FOUND', 'There is no such file.'],
+  ENOTDIR: ['INVALID_ARGUMENT', 'Its path goes through a file, where a folder should be.'],
+  EEXIST: ['INVALID_ARGUMENT', 'Its path goes through a file, where a folder should be.'],
+  EISDIR: ['INVALID_ARGUMENT', 'It is a folder.'],
+  ELOOP: ['INVALID_ARGUMENT', 'Its symbolic links form a loop.'],
+  ENAMETOOLONG: ['INVALID_ARGUMENT', 'Its name is too long for the filesystem.'],
+  EACCES: ['PERMISSION_DENIED', "The server's user has no permission for it."],
+  EPERM: ['PERMISSION_DENIED', "The server's user has no permission for it."],
+  EROFS: ['PERMISSION_DENIED', 'The filesystem is read-only.'],
+  ENOSPC: ['RESOURCE_EXHAUSTED', 'The disk is full.'],
+  EDQUOT: ['RESOURCE_EXHAUSTED', 'The disk quota is used up.'],
+};
+
+/** The most that one `read` of a file moves. */
+const chunkBytes = 2 ** 30;
+
+export class Folder {
+  readonly #root: string;
+
+  constructor(
+    root: string,
+    /** What messages call it. */
+    private readonly noun: string,
+    private readonly maximumReadBytes: number,
+  ) {
+    this.#root = resolve(root);
+  }
+
+  /** The folder that holds `path`, as one that can't be left either. */
+  around(path: string, noun: string): Promise<Folder> {
+    return explained(async () => new Folder(await this.#locate(dirname(path)), noun, this.maximumReadBytes));
+  }
+
+  read(path: string, { offset = 0, length }: Range = {}): Promise<Uint8Array> {
+    return explained(async () => {
+      // Opening a named pipe would otherwise wait for a writer.
+      const file = await open(await this.#locate(path), constants.O_RDONLY | constants.O_NONBLOCK);
+      try {
+        const facts = await file.stat();
+        if (!facts.isFile()) throw invalid(facts.isDirectory() ? 'It is a folder.' : 'It is not a regular file.');
+        const end = length === undefined ? facts.size : offset + length;
+        if (!(offset >= 0 && offset <= end && end <= facts.size)) {
+          throw invalid(`It has ${facts.size} bytes, so it does not hold ${length ?? 'any'} from offset ${offset}.`);
+        }
+        if (end - offset > this.maximumReadBytes) {
+          throw exhausted(
+            `${end - offset} bytes are more than the limit of ${this.maximumReadBytes} (--max-upload-bytes).`,
+          );
+        }
+        const bytes = Buffer.allocUnsafeSlow(end - offset);
+        for (let filled = 0; filled < bytes.length;) {
+          const wanted = Math.min(bytes.length - filled, chunkBytes);
+          const { bytesRead } = await file.read(bytes, filled, wanted, offset + filled);
+          if (bytesRead === 0) throw new EagerError('ABORTED', 'It shrank while it was read.', { retryable: true });
+          filled += bytesRead;
+        }
+        return bytes;
+      } finally {
+        await file.close();
+      }
+    });
+  }
+
+  /** A reader sees the old file or the new one, and once this resolves the new one survives a power cut. */
+  write(path: string, bytes: Uint8Array): Promise<void> {
+    return explained(async () => {
+      const target = await this.#locate(path);
+      if (/[/\\]$/.test(path) || (await unlessMissing(stat(target)))?.isDirectory()) throw invalid('It is a folder.');
+      const firstMade = await mkdir(dirname(target), { recursive: true });
+      const draft = join(dirname(target), `.${randomUUID()}.partial`);
+      try {
+        await writeFile(draft, bytes, { flag: 'wx', flush: true });
+        await rename(draft, target);
+      } finally {
+        await rm(draft, { force: true });
+      }
+      const changed = dirname(firstMade ?? target);
+      for (let entry = target; entry !== changed; entry = dirname(entry)) await flushFolder(dirname(entry));
+    });
+  }
+
+  /** Removes a link itself, and never what it leads to. A file that is not there counts as removed. */
+  remove(path: string): Promise<void> {
+    return explained(async () => {
+      const parent = await this.#locate(dirname(path));
+      await unlessMissing(unlink(join(parent, basename(path))).then(() => flushFolder(parent)));
+    });
+  }
+
+  /** The names in a folder, which has none if it is not there. */
+  list(path: string): Promise<string[]> {
+    return explained(async () => (await unlessMissing(readdir(await this.#locate(path)))) ?? []);
+  }
+
+  stat(path: string): Promise<Stats | undefined> {
+    return explained(async () => unlessMissing(stat(await this.#locate(path))));
+  }
+
+  /** Where `path` really leads. Its spelling is judged first, so that no answer tells what exists outside. */
+  async #locate(path: string): Promise<string> {
+    if (path.includes('\0')) throw invalid('A path has no NUL character.');
+    const root = await realpath(this.#root);
+    const spelled = resolve(root, path);
+    const real = holds(root, spelled) || holds(this.#root, spelled) ? await followLinks(spelled) : undefined;
+    if (real === undefined || !holds(root, real))
+      throw new EagerError('PERMISSION_DENIED', `It is outside ${this.noun}.`);
+    return real;
+  }
+}
+
+function holds(folder: string, path: string): boolean {
+  const way = relative(folder, path);
+  return way.split(sep)[0] !== '..' && !isAbsolute(way);
+}
+
+/** `realpath`, for a path whose last parts may not exist yet. */
+async function followLinks(path: string): Promise<string> {
+  return (await unlessMissing(realpath(path))) ?? join(await followLinks(dirname(path)), basename(path));
+}
+
+async function flushFolder(path: string): Promise<void> {
+  const folder = await open(path);
+  await folder.sync().finally(() => folder.close());
+}
+
+function unlessMissing<Value>(attempt: Promise<Value>): Promise<Value | undefined> {
+  return attempt.catch((error: NodeJS.ErrnoException) => (error.code === 'ENOENT' ? undefined : Promise.reject(error)));
+}
+
+async function explained<Value>(action: () => Promise<Value>): Promise<Value> {
+  try {
+    return await action();
+  } catch (error) {
+    const failure = failures[(error as NodeJS.ErrnoException).code ?? ''];
+    throw failure ? new EagerError(...failure) : error;
+  }
+}
