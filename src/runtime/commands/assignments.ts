@@ -98,7 +98,12 @@ async function assignOnServer(
 
   const indices = await onServer(context, givenIndices);
   const value = emitter.term(emitter.resident(given));
-  checkShapes(mode, { declared, current, value: await emitter.evaluate(() => value.shape), indices: indices.shape });
+  checkShapes(mode, {
+    declared,
+    current,
+    value: await emitter.evaluate(() => value.fixedShape),
+    indices: indices.shape,
+  });
   const places = new Map<number, number>();
   const order = elementsOf(indices).map((index) => {
     const row = Number(index) < 0 ? Number(index) + current[0]! : Number(index);

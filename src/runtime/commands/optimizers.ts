@@ -180,7 +180,7 @@ async function stateOf(
       state = new SharedVariable(value, variable.device);
     } else {
       const weight = emitter.term(context.hold(variable.read()));
-      const zeros = await emitter.evaluate(() => weight.constant(0, dtype).expand(shapeFor(weight.shape)));
+      const zeros = await emitter.evaluate(() => weight.constant(0, dtype).expand(shapeFor(weight.fixedShape)));
       state = new PrivateVariable(handleOf(zeros), declared);
     }
     // If the step fails, its state must go too, on an asynchronous executor as well.

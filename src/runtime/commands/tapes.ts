@@ -1,11 +1,12 @@
 import type { Command, Result } from '../../protocol/commands.js';
 import { invalid, quote, within } from '../../protocol/errors.js';
 import type { Operand } from '../../protocol/schemas.js';
-import { formatShape, sameShape } from '../../protocol/tensor.js';
+import { formatShape } from '../../protocol/tensor.js';
 import { BackwardPass, type Seed } from '../autodiff/backward.js';
 import { Tape, type Followed } from '../autodiff/tape.js';
 import { EagerEmitter, handleOf } from '../emitter.js';
 import { Handle } from '../handle.js';
+import { mayMatch } from '../ops/sizes.js';
 import type { Term } from '../ops/term.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers, Report } from './context.js';
@@ -124,7 +125,7 @@ function filledLike(like: Term, value: number): Term {
 
 function sumOfReads(source: string, parts: readonly Term[]): Term {
   return parts.reduce((total, part) => {
-    if (sameShape(total.shape, part.shape)) return total.add(part);
+    if (mayMatch(total.shape, part.shape)) return total.add(part);
     const shapes = `${formatShape(total.shape)} and as ${formatShape(part.shape)}`;
     throw invalid(`The variable ${quote(source)} was read as ${shapes}, so its gradient has no one shape.`);
   });
@@ -143,7 +144,7 @@ function seedFor(
   const subject = `The output gradient for ${quote(name)}`;
   const seed = emitter.term(emitter.resident(givenAs(context, given, handle.dtype, subject)));
   return emitter.evaluate(() => {
-    if (sameShape(seed.shape, target.shape)) return seed;
+    if (mayMatch(seed.shape, target.shape)) return seed;
     if (typeof given === 'number' && target.size === 1) return seed.reshape(target.shape);
     throw invalid(`${subject} has the shape ${formatShape(seed.shape)}, but must have ${formatShape(target.shape)}.`);
   });

@@ -1,9 +1,11 @@
 /** The one way for the server's own formulas, such as gradient rules and optimisers, to emit ops. */
 import type { Dtype } from '../../protocol/dtypes.js';
-import { elementCount, sameShape, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import type { HostTensor, Shape } from '../../protocol/tensor.js';
 import { tensorFromBare, type Bare, type Typed } from './operands.js';
+import { isSame, product, SymbolicSize, type Size, type Sizes } from './sizes.js';
 
-export type Operand = Term | HostTensor | Bare;
+/** A size, or a list of them, goes wherever the bare numbers would. */
+export type Operand = Term | HostTensor | Bare | Size | Sizes;
 export type GivenAttributes = Readonly<Record<string, unknown>>;
 
 export interface EmitOptions {
@@ -37,21 +39,36 @@ export class Term {
     return this.value.dtype;
   }
 
-  get shape(): Shape {
+  /** In a trace some of these may be symbolic. */
+  get shape(): Sizes {
+    const dimensions = this.emitter.dimensionsOf(this.value);
+    if (dimensions.every((size) => typeof size === 'number')) return dimensions;
+    return dimensions.map((size, axis) =>
+      typeof size === 'number' ? size : new SymbolicSize(() => this.op('Shape').op('Gather', [axis]), size),
+    );
+  }
+
+  /** It is an error if any size is symbolic. */
+  get fixedShape(): Shape {
     return this.emitter.shapeOf(this.value);
   }
 
   get rank(): number {
-    return this.shape.length;
+    return this.emitter.dimensionsOf(this.value).length;
   }
 
-  get size(): number {
-    return elementCount(this.shape);
+  get size(): Size {
+    return product(this.shape);
   }
 
   /** The elements of a small tensor that decides a formula's structure, such as a list of axes. */
   get values(): number[] {
     return this.emitter.valuesOf(this.value);
+  }
+
+  /** The elements of a list of sizes or offsets, which a trace may compute. */
+  get asSizes(): Sizes {
+    return this.values;
   }
 
   /** An axis of this tensor, counted from the first. */
@@ -64,8 +81,9 @@ export class Term {
     return op(name, [this, ...others], attributes);
   }
 
-  /** A constant, by default of this tensor's dtype. */
-  constant(value: Bare, dtype = this.dtype): Term {
+  /** A constant or a size, by default of this tensor's dtype. */
+  constant(value: Bare | Size, dtype = this.dtype): Term {
+    if (value instanceof SymbolicSize) return value.term.cast(dtype);
     return new Term(this.emitter, this.emitter.constant(tensorFromBare(value, [dtype])));
   }
 
@@ -75,24 +93,24 @@ export class Term {
   }
 
   add(other: Operand): Term {
-    return op('Add', [this, other]);
+    return op('Add', [this, this.#matched(other)]);
   }
 
   sub(other: Operand): Term {
-    return op('Sub', [this, other]);
+    return op('Sub', [this, this.#matched(other)]);
   }
 
   mul(other: Operand): Term {
-    return other === 1 ? this : op('Mul', [this, other]);
+    return other === 1 ? this : op('Mul', [this, this.#matched(other)]);
   }
 
   div(other: Operand): Term {
-    return other === 1 ? this : op('Div', [this, other]);
+    return other === 1 ? this : op('Div', [this, this.#matched(other)]);
   }
 
   /** `other - this`, for a bare `other`. */
   subFrom(other: Operand): Term {
-    return op('Sub', [other, this]);
+    return op('Sub', [this.#matched(other), this]);
   }
 
   neg(): Term {
@@ -121,11 +139,11 @@ export class Term {
   }
 
   /** A 0 is a size of zero here, and does not copy the old size. */
-  reshape(shape: Shape): Term {
+  reshape(shape: Sizes): Term {
     return op('Reshape', [this, shape], { allowzero: 1 });
   }
 
-  expand(shape: Shape): Term {
+  expand(shape: Sizes): Term {
     return op('Expand', [this, shape]);
   }
 
@@ -139,14 +157,40 @@ export class Term {
   }
 
   /** Undoes broadcasting: sums this down to a shape that broadcasts to its own. */
-  sumTo(shape: Shape): Term {
+  sumTo(shape: Sizes): Term {
     const own = this.shape;
-    if (sameShape(own, shape)) return this;
     const extra = own.length - shape.length;
-    const stretched = range(own.length).filter((axis) => axis < extra || shape[axis - extra] !== own[axis]);
-    const summed = this.sum(stretched);
-    return stretched.length === extra ? summed : summed.reshape(shape);
+    const [stretched, doubtful] = [range(extra), [] as number[]];
+    for (const [axis, size] of shape.entries()) {
+      if (isSame(size, own[extra + axis]!) || own[extra + axis] === 1) continue;
+      if (size === 1) stretched.push(extra + axis);
+      else if (size instanceof SymbolicSize) doubtful.push(extra + axis);
+    }
+    if (doubtful.length === 0) {
+      const summed = this.sum(stretched);
+      return stretched.length === extra ? summed : summed.reshape(shape);
+    }
+
+    // A symbolic size was stretched only if it turns out to be 1.
+    const sizes = [...stretched.map(() => 1), ...doubtful.map((axis) => shape[axis - extra]!)];
+    const axes = this.constant([...stretched, ...doubtful], 'int64').op('Compress', [
+      listOf(this, sizes).op('Equal', [1]),
+    ]);
+    return this.op('ReduceSum', [axes], { noop_with_empty_axes: 1 }).reshape(shape);
   }
+
+  /** A symbolic size takes this tensor's dtype, as a bare number would. */
+  #matched(other: Operand): Operand {
+    return other instanceof SymbolicSize ? this.constant(other) : other;
+  }
+}
+
+/** An int64 vector. `beside` says where the ops go. */
+function listOf(beside: Term, sizes: Sizes): Term {
+  const parts = sizes.map((size) =>
+    typeof size === 'number' ? beside.constant([size], 'int64') : size.term.op('Unsqueeze', [0]),
+  );
+  return parts.length === 1 ? parts[0]! : op('Concat', parts, { axis: 0 });
 }
 
 /** Applies an operator at the default opset. At least one operand must be a term. */
@@ -164,8 +208,14 @@ export function outputsOf(
   attributes: GivenAttributes,
   options: EmitOptions,
 ): Term[] {
-  const { emitter } = operands.find((operand) => operand instanceof Term)!;
-  const values = operands.map((operand) => (operand instanceof Term ? operand.value : (operand ?? null)));
+  const first = operands.find((operand) => operand instanceof Term)!;
+  const { emitter } = first;
+  const values = operands.map((operand) => {
+    if (operand instanceof Term) return operand.value;
+    if (operand instanceof SymbolicSize) return operand.term.value;
+    const isSymbolic = Array.isArray(operand) && operand.some((item) => item instanceof SymbolicSize);
+    return isSymbolic ? listOf(first, operand as Sizes).value : (operand ?? null);
+  });
   return emitter.emit(name, values, attributes, options).map((value) => new Term(emitter, value));
 }
 

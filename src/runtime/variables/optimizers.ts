@@ -1,6 +1,7 @@
 /** The update rules, as PyTorch defines them. */
 import type { Command } from '../../protocol/commands.js';
 import { invalid } from '../../protocol/errors.js';
+import { larger, minus } from '../ops/sizes.js';
 import { op, type Term } from '../ops/term.js';
 
 type Settings = Command<'optimizer.step'>;
@@ -68,6 +69,6 @@ export function clipByNorm(gradients: readonly Term[], limit: number): Term[] {
 
 /** Rows that were appended to a variable since its last step start with zeros for their state. */
 export function withRowsOf(weight: Term, state: Term): Term {
-  const added = state.rank === weight.rank ? weight.shape[0]! - state.shape[0]! : 0;
-  return added > 0 ? state.op('Pad', [[0, added], null, [0]]) : state;
+  const added = state.rank === weight.rank ? larger(minus(weight.shape[0]!, state.shape[0]!), 0) : 0;
+  return added === 0 ? state : state.op('Pad', [[0, added], null, [0]]);
 }

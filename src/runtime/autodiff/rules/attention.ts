@@ -1,5 +1,7 @@
+import { fixed, isSame, larger, minus, over, times, type Size } from '../../ops/sizes.js';
 import { op, type Term } from '../../ops/term.js';
 import { composite, type Rules, type Use } from '../rule.js';
+import { positions } from './placing.js';
 import { widened } from './widened.js';
 import { rotaryRules } from './rotary.js';
 
@@ -13,7 +15,7 @@ interface AttentionAttributes {
 }
 
 type Attention = Use<AttentionAttributes>;
-type Sizes = readonly [batch: number, heads: number, length: number, size: number];
+type Headed = readonly [batch: Size, heads: Size, length: Size, size: Size];
 
 const lowestFloat16 = -65504;
 const lowestFloat32 = -(2 - 2 ** -23) * 2 ** 127;
@@ -27,32 +29,32 @@ function hasKernel({ inputs: [query], optional: [, , , mask] }: Attention): bool
 function splitHeads(x: Term, heads: number | undefined): Term {
   if (x.rank === 4) return x;
   const [batch, length, width] = x.shape;
-  return x.reshape([batch!, length!, heads!, width! / heads!]).transpose([0, 2, 1, 3]);
+  return x.reshape([batch!, length!, heads!, over(width!, heads!)]).transpose([0, 2, 1, 3]);
 }
 
 function joinHeads(x: Term): Term {
-  const [batch, heads, length, size] = x.shape as Sizes;
-  return x.transpose([0, 2, 1, 3]).reshape([batch, length, heads * size]);
+  const [batch, heads, length, size] = x.shape as Headed;
+  return x.transpose([0, 2, 1, 3]).reshape([batch, length, times(heads, size)]);
 }
 
 /** A product for each head. The heads of `left` that share one of `right` go as more rows, which saves repeating it. */
 function groupedProduct(left: Term, right: Term): Term {
-  const [batch, heads, rows, inner] = left.shape as Sizes;
-  const [, groups, , columns] = right.shape as Sizes;
-  if (groups === heads) return left.matMul(right);
-  const stacked = left.reshape([batch, groups, (heads / groups) * rows, inner]);
+  const [batch, heads, rows, inner] = left.shape as Headed;
+  const [, groups, , columns] = right.shape as Headed;
+  if (isSame(groups, heads)) return left.matMul(right);
+  const stacked = left.reshape([batch, groups, times(rows, over(heads, groups)), inner]);
   return stacked.matMul(right).reshape([batch, heads, rows, columns]);
 }
 
 /** attn_mask as what it adds to the scores, if it holds numbers, and the keys that it leaves open. */
-function readMask(use: Attention, keyCount: number): { bias?: Term; open?: Term } {
+function readMask(use: Attention, keyCount: Size): { bias?: Term; open?: Term } {
   const given = use.optional[3];
   if (!given) return {};
   const isBool = given.dtype === 'bool';
   const { dtype } = use.inputs[0];
   const short = isBool ? given : widened(given.cast(dtype));
-  const missing = use.opset >= 24 ? keyCount - given.shape.at(-1)! : 0;
-  const mask = missing > 0 ? short.op('Pad', [[0, missing], isBool ? false : '-Infinity', [-1]]) : short;
+  const missing = use.opset >= 24 ? larger(minus(keyCount, given.shape.at(-1)!), 0) : 0;
+  const mask = missing !== 0 ? short.op('Pad', [[0, missing], isBool ? false : '-Infinity', [-1]]) : short;
   if (isBool) return { open: mask };
   // To the kernel the lowest finite number closes a key as -Infinity does.
   const closed = !hasKernel(use) ? '-Infinity' : dtype === 'float16' ? lowestFloat16 : lowestFloat32;
@@ -60,16 +62,16 @@ function readMask(use: Attention, keyCount: number): { bias?: Term; open?: Term 
 }
 
 /** The conditions that causality and padding put on each pair of a query and a key. */
-function positionConditions(use: Attention, queryCount: number, keyCount: number): Term[] {
+function positionConditions(use: Attention, queryCount: Size, keyCount: Size): Term[] {
   const [query, , , , pastKey, , unpadded] = use.optional;
-  const positions = (count: number) => query!.constant(0, 'int64').op('Range', [count, 1]);
+  const upTo = (count: Size) => positions(query!, [count]);
   const lengths = unpadded?.op('Unsqueeze', [[1, 2, 3]]);
-  const conditions = lengths ? [positions(keyCount).op('Less', [lengths])] : [];
+  const conditions = lengths ? [upTo(keyCount).op('Less', [lengths])] : [];
   if (use.attributes.is_causal !== 1) return conditions;
   // The kernel lines the last query up with the last key that is not padding.
   const offset = lengths && hasKernel(use) ? lengths.sub(queryCount) : (pastKey?.shape[2] ?? 0);
-  const latest = positions(queryCount).op('Unsqueeze', [1]).add(offset);
-  return [...conditions, positions(keyCount).op('LessOrEqual', [latest])];
+  const latest = upTo(queryCount).op('Unsqueeze', [1]).add(offset);
+  return [...conditions, upTo(keyCount).op('LessOrEqual', [latest])];
 }
 
 function attention(use: Attention): Term[] {
@@ -81,10 +83,10 @@ function attention(use: Attention): Term[] {
   };
   const queries = widened(splitHeads(inputs[0], attributes.q_num_heads));
   const [keys, values] = [present(inputs[1], optional[4]), present(inputs[2], optional[5])];
-  const [, , queryCount, size] = queries.shape as Sizes;
+  const [, , queryCount, size] = queries.shape as Headed;
   const keyCount = keys.shape[2]!;
 
-  const scale = Math.fround(attributes.scale ?? 1 / Math.sqrt(size));
+  const scale = Math.fround(attributes.scale ?? 1 / Math.sqrt(fixed(size)));
   const scores = groupedProduct(queries.mul(scale), widened(keys).transpose([0, 1, 3, 2]));
   const softcap = Math.fround(attributes.softcap);
   const caps = softcap > 0 || (softcap < 0 && !hasKernel(use));

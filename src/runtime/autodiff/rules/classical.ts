@@ -1,13 +1,13 @@
 /** The operators of ai.onnx.ml. Most give float32, whatever their input is. */
 import { EagerError } from '../../../protocol/errors.js';
-import { elementCount } from '../../../protocol/tensor.js';
+import { larger, minus, product } from '../../ops/sizes.js';
 import { op, type Term } from '../../ops/term.js';
 import { composite, flat, rule, type Rules } from '../rule.js';
 
 /** A vector is one example. */
 function asExamples(x: Term): Term {
   const [first = 1, ...rest] = x.shape;
-  return x.cast('float32').reshape(rest.length === 0 ? [1, first] : [first, elementCount(rest)]);
+  return x.cast('float32').reshape(rest.length === 0 ? [1, first] : [first, product(rest)]);
 }
 
 const norms: Readonly<Record<string, (x: Term) => Term>> = {
@@ -40,7 +40,7 @@ export const classicalRules: Rules = {
   FeatureVectorizer: composite<{ inputdimensions: number[] }>(({ inputs, attributes }) => {
     const parts = inputs.map(asExamples).map((part, at) => {
       const width = attributes.inputdimensions[at]!;
-      return part.op('Slice', [0, width, 1]).op('Pad', [[0, 0, 0, Math.max(width - part.shape[1]!, 0)]]);
+      return part.op('Slice', [0, width, 1]).op('Pad', [[0, 0, 0, larger(minus(width, part.shape[1]!), 0)]]);
     });
     return [op('Concat', parts, { axis: 1 })];
   }),

@@ -6,6 +6,7 @@ import { elementCount } from '../../../protocol/tensor.js';
 import { op, range, type Term } from '../../ops/term.js';
 import {
   after,
+  channelsOf,
   convolve,
   each,
   extent,
@@ -24,7 +25,7 @@ const widestForColumns = 256;
 /** `values` is [batch, filters, …counts], and the result is [filters, channels / group, …kernel]. */
 export function weightGradient(image: Term, values: Term, windows: Windows, group: number): Term {
   if (group === 1 && windows.every(isPointwise)) return pointwise(image, values, windows);
-  const isDepthwise = group > 1 && group === image.shape[1];
+  const isDepthwise = group > 1 && group === channelsOf(image);
   if (isDepthwise && windows.length > 1 && extent(windows.at(-1)!) <= widestForColumns) {
     return byColumns(image, values, windows);
   }
@@ -42,7 +43,7 @@ function swapRoles(axis: Axis): Axis {
 
 /** [1, group × batch, …sizes], where the last axis has the channels of a group folded in as its minor part. */
 function channelsLast(image: Term, group: number): Term {
-  const [batch, channels, ...sizes] = image.shape as [number, number, ...number[]];
+  const [batch, channels, sizes] = [image.shape[0]!, channelsOf(image), spatialShape(image)];
   const spatial = spatialAxes(image);
   const fold = (moved: Term) => moved.reshape([1, -1, ...sizes.slice(0, -1), (sizes.at(-1)! * channels) / group]);
   if (channels === 1) return fold(image);
@@ -57,7 +58,7 @@ function channelsLast(image: Term, group: number): Term {
  * output has long rows, and it takes as long as the forward pass. A row of three taps would leave its vectors idle.
  */
 function byTaps(image: Term, values: Term, windows: Windows, group: number): Term {
-  const depth = image.shape[1]! / group;
+  const depth = channelsOf(image) / group;
   const last = windows.at(-1)!;
   // Dilated taps are not side by side, so the channels need an axis to themselves.
   if (depth > 1 && last.dilation > 1) {
@@ -76,7 +77,7 @@ function byTaps(image: Term, values: Term, windows: Windows, group: number): Ter
   const swapped = windows.with(-1, folded).map(swapRoles);
   const sums = convolve(channelsLast(image, group), swapLeadingAxes(values), swapped, group);
 
-  const [filters, taps] = [values.shape[1]!, each(windows, 'kernel')];
+  const [filters, taps] = [channelsOf(values), each(windows, 'kernel')];
   if (depth === 1) return sums.reshape([filters, 1, ...taps]);
   return sums.reshape([filters, ...taps, depth]).transpose([0, taps.length + 1, ...taps.map((_, axis) => axis + 1)]);
 }
@@ -88,7 +89,7 @@ function pointwise(image: Term, values: Term, windows: Windows): Term {
     ? image
     : image.op('Slice', [starts, ends, spatialAxes(image), each(windows, 'stride')]);
 
-  const [channels, filters, pixels] = [image.shape[1]!, values.shape[1]!, elementCount(spatialShape(values))];
+  const [channels, filters, pixels] = [channelsOf(image), channelsOf(values), elementCount(spatialShape(values))];
   // With few pixels, the products for each image would be larger than the copies that they save.
   if (windows.length > 3 || channels * filters > pixels * (channels + filters)) {
     const dense = windows.map(({ count }) => ({ ...unitAxis, size: count, count }));
@@ -109,8 +110,8 @@ function pointwise(image: Term, values: Term, windows: Windows): Term {
  * meets every column of the image, and a tap's gradient is the sum of one diagonal of those products.
  */
 function byColumns(image: Term, values: Term, windows: Windows): Term {
-  const [batch, filters, ...counts] = values.shape as [number, number, ...number[]];
-  const group = image.shape[1]!;
+  const [batch, filters, counts] = [values.shape[0]!, channelsOf(values), spatialShape(values)];
+  const group = channelsOf(image);
   const last = windows.at(-1)!;
   const width = extent(last);
 

@@ -1,4 +1,5 @@
 import { EagerError } from '../../../protocol/errors.js';
+import { isFixed, type Sizes } from '../../ops/sizes.js';
 import { op, range, type Term } from '../../ops/term.js';
 import { rule, type Rules } from '../rule.js';
 import { positions } from './placing.js';
@@ -23,7 +24,7 @@ function spellOut(equation: string, operands: readonly Term[]): { inputs: string
 }
 
 /** Clears what lies off the diagonal of the axes that share a label. */
-function onDiagonals(gradient: Term, labels: string, shape: readonly number[]): Term {
+function onDiagonals(gradient: Term, labels: string, shape: Sizes): Term {
   const along = (axis: number) =>
     positions(
       gradient,
@@ -50,7 +51,9 @@ export const einsumRules: Rules = {
       const missing = range(x.rank).filter((axis) => !isFound(axis));
       const sum = op('Einsum', operands.with(position, g), { equation: `${others}->${found}` });
       const aligned = missing.length > 0 ? sum.op('Unsqueeze', [missing]) : sum;
-      return onDiagonals(aligned.expand(x.shape), own, x.shape);
+      const gradient = aligned.expand(x.shape);
+      // A symbolic size may turn out to be such a 1.
+      return onDiagonals(isFixed(x.shape) ? gradient : gradient.sumTo(x.shape), own, x.shape);
     }),
   ),
 };

@@ -1,10 +1,11 @@
+import type { Size } from '../../ops/sizes.js';
 import { outputsOf, type Term } from '../../ops/term.js';
 import { rule, type Rules } from '../rule.js';
 import { positions, ungather, ungatherElements } from './placing.js';
 import { scatterRules } from './scatters.js';
 
 /** For operators that pick along an axis, or from the flattened input when they are given none. */
-function unpick(g: Term, x: Term, axis: number | undefined, picked: (size: number) => Term): Term {
+function unpick(g: Term, x: Term, axis: number | undefined, picked: (size: Size) => Term): Term {
   if (axis === undefined) return ungather(g, picked(x.size), 0, [x.size]).reshape(x.shape);
   return ungather(g, picked(x.shape.at(axis)!), x.axis(axis), x.shape);
 }

@@ -1,5 +1,6 @@
 import { EagerError } from '../../../protocol/errors.js';
-import { formatShape, sameShape } from '../../../protocol/tensor.js';
+import { formatShape } from '../../../protocol/tensor.js';
+import { isFixed, mayMatch, product, type Sizes } from '../../ops/sizes.js';
 import { op, range, type Term } from '../../ops/term.js';
 import { rule, type Backward, type Rule, type Rules } from '../rule.js';
 import { widened } from './widened.js';
@@ -38,8 +39,9 @@ function sampleCotangents(
 }
 
 /** Takes 1 from each sample's score for its class. */
-function minusOneHot(scores: Term, classes: Term, shape: readonly number[]): Term {
-  if (classes.size * shape[1]! <= mostScoresForOneHot) {
+function minusOneHot(scores: Term, classes: Term, shape: Sizes): Term {
+  const count = product(shape);
+  if (isFixed(classes.shape) && typeof count === 'number' && count <= mostScoresForOneHot) {
     return scores.sub(
       classes.op('OneHot', [classes.constant(shape[1]!, 'int64'), scores.constant([0, 1])], { axis: 1 }),
     );
@@ -51,7 +53,7 @@ function minusOneHot(scores: Term, classes: Term, shape: readonly number[]): Ter
 /** The gradient of a loss whose slope for each sample is `baseline` less the one-hot of its label. */
 function lossGradient(step: Backward<LossAttributes>, baseline: Term): Term {
   const [scores, labels] = step.inputs;
-  if (!sameShape(labels.shape, scores.shape.toSpliced(1, 1))) {
+  if (!mayMatch(labels.shape, scores.shape.toSpliced(1, 1))) {
     const shapes = `${formatShape(labels.shape)} for scores of ${formatShape(scores.shape)}`;
     throw new EagerError(
       'UNIMPLEMENTED',

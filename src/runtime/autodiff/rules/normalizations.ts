@@ -1,4 +1,4 @@
-import type { Shape } from '../../../protocol/tensor.js';
+import { over, product, type Sizes } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 import { composite, once, rule, type Backward, type Gradients, type Rules } from '../rule.js';
 import { widened } from './widened.js';
@@ -32,8 +32,7 @@ function standardize(input: Term, axes: readonly number[], epsilon: number, { ce
   const deviations = center(widened(input));
   const inverse = inverseDeviation(average(deviations.square()), epsilon);
   const normalized = deviations.mul(inverse);
-  const perElement = (term: Term) =>
-    term.cast(inverse.dtype).div(axes.reduce((count, axis) => count * input.shape[axis]!, 1));
+  const perElement = (term: Term) => term.cast(inverse.dtype).div(product(axes.map((axis) => input.shape[axis]!)));
   return {
     normalized,
     backward(g, statistics = {}) {
@@ -50,7 +49,7 @@ function standardize(input: Term, axes: readonly number[], epsilon: number, { ce
 }
 
 /** The shape in which a parameter broadcasts against x. */
-type Layout = (parameter: Term) => Shape;
+type Layout = (parameter: Term) => Sizes;
 
 const asGiven: Layout = (parameter) => parameter.shape;
 
@@ -136,7 +135,7 @@ export const normalizationRules: Rules = {
     const [x] = step.inputs;
     const { epsilon, num_groups: groups } = step.attributes;
     const [batch, channels, ...spatial] = x.shape;
-    const grouped = [batch!, groups, channels! / groups, ...spatial];
+    const grouped = [batch!, groups, over(channels!, groups), ...spatial];
     const inner = standardize(x.reshape(grouped), range(grouped.length).slice(2), epsilon);
     return scaledAndShifted(step, perChannel(x), {
       normalized: inner.normalized.reshape(x.shape),

@@ -1,10 +1,12 @@
 import { elementCount } from '../../../protocol/tensor.js';
+import { product, type Size, type Sizes } from '../../ops/sizes.js';
 import { op, outputsOf, type Term } from '../../ops/term.js';
 import { composite, rule, zeros, type Backward, type Keeps, type Rule, type Rules } from '../rule.js';
 import { positions, ungatherElements } from './placing.js';
 import { widened } from './widened.js';
 import {
   after,
+  channelsOf,
   convolve,
   each,
   missImage,
@@ -34,7 +36,7 @@ function pool<Attributes>(
 
 /** Adds each window's value to every element of that window. */
 function spreadEvenly(values: Term, windows: Windows, weight = 1): Term {
-  const channels = values.shape[1]!;
+  const channels = channelsOf(values);
   return spread(values, values.filled(weight, [channels, 1, ...each(windows, 'kernel')]), windows, channels);
 }
 
@@ -49,8 +51,8 @@ function occupancy(x: Term, windows: Windows): Term {
 }
 
 /** Sums `values` into zeros of this shape, at indices that count through all of it. */
-function addAt(shape: readonly number[], indices: Term, values: Term): Term {
-  return ungatherElements(values.reshape([-1]), indices.reshape([-1]), 0, [elementCount(shape)]).reshape(shape);
+function addAt(shape: Sizes, indices: Term, values: Term): Term {
+  return ungatherElements(values.reshape([-1]), indices.reshape([-1]), 0, [product(shape)]).reshape(shape);
 }
 
 /** `toElements` takes a value for each window to its elements. A norm of zero has a gradient of zeros. */
@@ -69,7 +71,7 @@ function normGradient({ g, y, inputs: [x] }: Backward<unknown>, p: number, toEle
  * plane, from 1 up, and the largest place in a bin names the element. An empty bin gives 0, which names none.
  */
 function roiPoolGradient({ g, inputs: [x, rois], attributes }: Backward<Record<string, unknown>>): Term {
-  const [batch, channels] = x.shape as [number, number];
+  const [batch, channels] = x.shape as [Size, Size];
   const pixels = elementCount(spatialShape(x));
   const [, descending] = outputsOf('TopK', [x.reshape([batch, channels, pixels]), [pixels]], {}, { outputs: 2 });
   const countdown = positions(x, [pixels]).subFrom(pixels).expand([batch, channels, pixels]);
@@ -121,7 +123,7 @@ export const poolRules: Rules = {
   GlobalAveragePool: rule('nothing', ({ g, inputs: [x] }) => [
     () =>
       widened(g)
-        .div(elementCount(spatialShape(x)))
+        .div(product(x.shape.slice(2)))
         .cast(g.dtype)
         .expand(x.shape),
   ]),

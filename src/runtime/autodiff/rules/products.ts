@@ -1,3 +1,4 @@
+import { fixed, product } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 import { rule, type Rules } from '../rule.js';
 import { classicalRules } from './classical.js';
@@ -9,20 +10,19 @@ function swapLastAxes(x: Term): Term {
 }
 
 /** Gemm transposes as it multiplies, so a product of matrices needs no copy. */
-function product(a: Term, b: Term, { transA = false, transB = false }): Term {
+function multiply(a: Term, b: Term, { transA = false, transB = false }): Term {
   if (a.rank === 2 && b.rank === 2) return a.op('Gemm', [b], { transA, transB });
   return (transA ? swapLastAxes(a) : a).matMul(transB ? swapLastAxes(b) : b);
 }
 
 /** Treats the batch as more rows. */
 function asMatrix(x: Term): Term {
-  const columns = x.shape.at(-1)!;
-  return x.rank === 2 ? x : x.reshape([x.shape.slice(0, -1).reduce((rows, size) => rows * size, 1), columns]);
+  return x.rank === 2 ? x : x.reshape([product(x.shape.slice(0, -1)), x.shape.at(-1)!]);
 }
 
 /** Signed determinants of the minors. Unlike the determinant times the inverse, they hold for a singular matrix too. */
 function cofactors(x: Term): Term {
-  const [size, batch] = [x.shape.at(-1)!, x.rank - 2];
+  const [size, batch] = [fixed(x.shape.at(-1)!), x.rank - 2];
   if (size < 2 || x.size === 0) return x.filled(1);
   const allBut = range(size).map((omitted) => range(size).toSpliced(omitted, 1));
   const minors = x.op('Gather', [allBut], { axis: -2 }).op('Gather', [allBut], { axis: -1 });
@@ -46,10 +46,10 @@ export const productRules: Rules = {
     const column = b.rank === 1 ? g.op('Unsqueeze', [-1]) : g;
     const matrix = a.rank === 1 ? column.op('Unsqueeze', [-2]) : column;
     return [
-      () => product(matrix, right(), { transB: true }).sumTo(a.shape),
+      () => multiply(matrix, right(), { transB: true }).sumTo(a.shape),
       () => {
         const [rows, cotangent] = b.rank > 2 ? [left(), matrix] : [asMatrix(left()), asMatrix(matrix)];
-        const gradient = product(rows, cotangent, { transA: true });
+        const gradient = multiply(rows, cotangent, { transA: true });
         return b.rank === 1 ? gradient.reshape(b.shape) : gradient.sumTo(b.shape);
       },
     ];

@@ -1,4 +1,5 @@
 /** Recurrent layers, unrolled over time. The engine runs only layout 0, which has time as the first axis. */
+import { fixed, isFixed, times, type Size } from '../../ops/sizes.js';
 import { op, outputsOf, range, type Term } from '../../ops/term.js';
 import { composite, type Rule, type Rules, type Use } from '../rule.js';
 import { widened } from './widened.js';
@@ -89,10 +90,13 @@ interface Sequence {
 }
 
 function readSequence(x: Term, lengths: Term | undefined): Sequence {
-  const [steps, batch, features] = x.shape as Three<number>;
-  const rows = widened(x).reshape([steps * batch, features]);
-  const times = lengths?.constant(0).op('Range', [steps, 1]).op('Unsqueeze', [1]);
-  const live = times?.op('Less', [lengths]).reshape([steps * batch, 1]);
+  const [steps, batch, features] = x.shape as Three<Size>;
+  const rows = widened(x).reshape([times(batch, steps), features]);
+  const clock = lengths
+    ?.constant(0)
+    .op('Range', [fixed(steps), 1])
+    .op('Unsqueeze', [1]);
+  const live = clock?.op('Less', [lengths]).reshape([times(batch, steps), 1]);
   // Padding may hold anything, NaN included.
   return { rows: live ? rows.where(live) : rows, live };
 }
@@ -106,7 +110,7 @@ function unroll(
   activations: readonly Activation[],
 ): Term[] {
   const { inputs, optional, attributes } = use;
-  const [steps, batch] = inputs[0].shape as Three<number>;
+  const [steps, batch] = [fixed(inputs[0].shape[0]!), inputs[0].shape[1]!];
   const { clip: bound = -1, hidden_size: size, linear_before_reset: keepsBiasApart } = attributes;
   const own = (position: number) => optional[position] && widened(optional[position]).op('Gather', [direction]);
 
@@ -121,8 +125,11 @@ function unroll(
     clip: (x) => (bound < 0 ? x : x.op('Clip', [-bound, bound])),
   });
   // One Split serves every step, since the gradient of each Slice would be as large as the whole sequence.
-  const shares = split(linear(rows, own(1)!, keepsBiasApart ? inputBias : inputBias?.add(recurrenceBias!)), steps);
-  const running = live && split(live, steps);
+  const byStep = (all: Term) =>
+    // Reshape tells a trace that each part is one batch, so that no step has to allow for broadcasting.
+    split(all, steps).map((part) => (isFixed([batch]) ? part : part.reshape([batch, all.shape[1]!])));
+  const shares = byStep(linear(rows, own(1)!, keepsBiasApart ? inputBias : inputBias?.add(recurrenceBias!)));
+  const running = live && byStep(live);
 
   let states = range(cell.stateCount).map((state) => own(5 + state) ?? rows.filled(0, [batch, size]));
   const history: Term[] = [];

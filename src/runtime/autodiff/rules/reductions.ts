@@ -1,6 +1,6 @@
-import { elementCount } from '../../../protocol/tensor.js';
+import { fixed, product } from '../../ops/sizes.js';
 import { op, range, type Term } from '../../ops/term.js';
-import { rule, zeros, type Keeps, type Rule, type Rules } from '../rule.js';
+import { once, rule, zeros, type Keeps, type Rule, type Rules } from '../rule.js';
 import { shifted } from './placing.js';
 import { widened } from './widened.js';
 
@@ -15,19 +15,21 @@ interface Reduced {
   g: Term;
   x: Term;
   y: () => Term;
-  /** Counted from the first, in order and without repeats. */
-  axes: number[];
+  /** Counted from the first, in order and without repeats. A trace may compute them, and not every formula asks. */
+  axes: () => number[];
 }
 
 function reduction(keeps: Keeps, formula: (reduced: Reduced) => Term): Rule {
   return rule<ReduceAttributes>(keeps, ({ g, y, inputs: [x], optional: [, given], attributes }) => {
     if (x.size === 0) return [zeros(x)];
-    const listed = (given?.values ?? attributes.axes ?? []).map((axis) => x.axis(axis));
-    const takesAll = listed.length === 0 && !attributes.noop_with_empty_axes;
-    const axes = range(x.rank).filter((axis) => takesAll || listed.includes(axis));
+    const axes = once(() => {
+      const listed = (given?.values ?? attributes.axes ?? []).map((axis) => x.axis(axis));
+      const takesAll = listed.length === 0 && !attributes.noop_with_empty_axes;
+      return range(x.rank).filter((axis) => takesAll || listed.includes(axis));
+    });
     // Broadcasting puts back leading axes by itself.
-    const broadcasts = Boolean(attributes.keepdims) || axes.every((axis, position) => axis === position);
-    const aligned = (result: Term) => (broadcasts ? result : result.op('Unsqueeze', [axes]));
+    const broadcasts = Boolean(attributes.keepdims) || axes().every((axis, position) => axis === position);
+    const aligned = (result: Term) => (broadcasts ? result : result.op('Unsqueeze', [axes()]));
     return [() => formula({ g: aligned(g), x, y: () => aligned(y), axes })];
   });
 }
@@ -36,7 +38,7 @@ function reduction(keeps: Keeps, formula: (reduced: Reduced) => Term): Rule {
 const extreme = reduction('everything', ({ g, x, y, axes }) => {
   const cotangent = widened(g);
   const wins = x.op('Equal', [y()]);
-  const winners = wins.cast(cotangent.dtype).sum(axes, { keepdims: true });
+  const winners = wins.cast(cotangent.dtype).sum(axes(), { keepdims: true });
   return cotangent.div(winners).cast(x.dtype).where(wins);
 });
 
@@ -48,7 +50,7 @@ interface ScanAttributes {
 export const reductionRules: Rules = {
   ReduceSum: reduction('nothing', ({ g, x }) => g.expand(x.shape)),
   ReduceMean: reduction('nothing', ({ g, x, axes }) => {
-    const count = elementCount(axes.map((axis) => x.shape[axis]!));
+    const count = product(axes().map((axis) => x.shape[axis]!));
     return widened(g).div(count).cast(x.dtype).expand(x.shape);
   }),
   ReduceMax: extreme,
@@ -61,7 +63,7 @@ export const reductionRules: Rules = {
     return g.mul(x.div(op('Where', [norm.op('Equal', [0]), 'Infinity', norm])));
   }),
   ReduceLogSum: reduction('inputs', ({ g, x, axes }) => {
-    const sum = widened(x).sum(axes, { keepdims: true });
+    const sum = widened(x).sum(axes(), { keepdims: true });
     return widened(g).div(sum).cast(x.dtype).expand(x.shape);
   }),
   ReduceLogSumExp: reduction('everything', ({ g, x, y }) => {
@@ -73,10 +75,10 @@ export const reductionRules: Rules = {
   // The product of all the other elements, an axis at a time. Dividing the result by x would fail at a zero.
   ReduceProd: reduction('inputs', ({ g, x, axes }) => {
     let [gradient, factors] = [g, x];
-    for (const axis of axes) {
+    for (const axis of axes()) {
       const [before, after] = [0, 1].map((reverse) => factors.op('CumProd', [axis], { exclusive: 1, reverse }));
       gradient = gradient.mul(before!.mul(after!));
-      if (axis !== axes.at(-1)) factors = factors.op('ReduceProd', [[axis]]);
+      if (axis !== axes().at(-1)) factors = factors.op('ReduceProd', [[axis]]);
     }
     return gradient;
   }),
@@ -93,7 +95,7 @@ export const reductionRules: Rules = {
     const later = (value: Term, distance: number) => shifted(value, axis, reverse ? distance : -distance);
     let [sums, factors] = [widened(exclusive ? later(g, 1) : g), widened(x)];
     const before = factors.op('CumProd', [axis], { exclusive: 1, reverse });
-    for (let reach = 1; reach < x.shape[axis]!; reach *= 2) {
+    for (let reach = 1; reach < fixed(x.shape[axis]!); reach *= 2) {
       factors = reach === 1 ? later(factors, 1) : factors.mul(later(factors, reach / 2));
       sums = sums.add(factors.mul(later(sums, reach)));
     }

@@ -3,7 +3,7 @@
  * engine's own kernel, and no mode or coordinate transformation is spelt a second time.
  */
 import { EagerError } from '../../../protocol/errors.js';
-import { elementCount, sameShape } from '../../../protocol/tensor.js';
+import { fixed, isFixed, isSame, product, type Size } from '../../ops/sizes.js';
 import { range, type GivenAttributes, type Term } from '../../ops/term.js';
 import { rule, type Backward, type Rules } from '../rule.js';
 import { positions } from './placing.js';
@@ -45,12 +45,7 @@ function weightsOf(inputs: Term, period: number, stretch: Stretch): Term {
 }
 
 /** Takes a cotangent of [before, outputs, after] to one of [before, length, after]. */
-function unstretch(
-  g: Term,
-  [before, outputs, after]: [number, number, number],
-  length: number,
-  stretch: Stretch,
-): Term {
+function unstretch(g: Term, [before, outputs, after]: [Size, number, Size], length: number, stretch: Stretch): Term {
   const { mode, antialias } = stretch.attributes;
   const inputs = positions(g, [length]);
   const reach = Math.ceil((mode === 'cubic' ? 2 : 1) / (antialias ? Math.min(stretch.scale, 1) : 1)) + 1;
@@ -81,10 +76,10 @@ function unstretch(
 }
 
 /** With the channels last, the cubic kernel is the antialiasing one, which puts extrapolated values in wrong places. */
-function channelsLast(stretch: Stretch, channels: number): Stretch {
+function channelsLast(stretch: Stretch, channels: Size): Stretch {
   const { attributes, operands } = stretch;
   if (attributes.mode !== 'cubic' && !attributes.antialias) return stretch;
-  if (channels > 1 && operands[0]?.some((bound) => bound < 0 || bound > 1)) {
+  if (channels !== 1 && operands[0]?.some((bound) => bound < 0 || bound > 1)) {
     throw new EagerError(
       'UNIMPLEMENTED',
       'A cubic or antialiased crop past the edge needs the channels before the height.',
@@ -95,16 +90,16 @@ function channelsLast(stretch: Stretch, channels: number): Stretch {
 
 function resizeGradient(x: Term, g: Term, stretches: readonly Stretch[]): Term {
   if (g.size === 0) return x.filled(0);
-  if (sameShape(x.shape, g.shape)) return g;
   // The kernel passes over an axis whose scale is 1, even one that has a region to crop.
   const changed = stretches.filter(({ scale }) => scale !== 1);
+  if (changed.every(({ axis }) => fixed(x.shape[axis]!) === fixed(g.shape[axis]!))) return g;
   const isChannelsLast = x.rank === 4 && changed.some(({ axis }) => axis === 1);
   const shape = [...g.shape];
   let gradient = g.cast('float32');
   for (const stretch of isChannelsLast ? changed.map((stretch) => channelsLast(stretch, x.shape[3]!)) : changed) {
     const { axis } = stretch;
-    const [before, after] = [elementCount(shape.slice(0, axis)), elementCount(shape.slice(axis + 1))];
-    gradient = unstretch(gradient, [before, shape[axis]!, after], x.shape[axis]!, stretch);
+    const [before, after] = [product(shape.slice(0, axis)), product(shape.slice(axis + 1))];
+    gradient = unstretch(gradient, [before, fixed(shape[axis]!), after], fixed(x.shape[axis]!), stretch);
     shape[axis] = x.shape[axis]!;
   }
   return gradient.reshape(x.shape).cast(x.dtype);
@@ -138,7 +133,11 @@ function stretchesOf({
   }
 
   // Where the aspect ratio is kept, one axis decides the scale of all, so it is the height of every image.
-  const changes = sizes!.values.map((to, at) => ({ from: x.shape[axes[at]!]!, to }));
+  const changes = sizes!.asSizes.map((to, at) => {
+    const from = x.shape[axes[at]!]!;
+    // An axis that keeps its size, as the batch does, need not have a fixed one.
+    return !isFixed([to]) && isSame(from, to) ? { from: 1, to: 1 } : { from: fixed(from), to: fixed(to) };
+  });
   const byScale = changes.toSorted((a, b) => a.to / a.from - b.to / b.from);
   const deciders: Record<string, typeof doubledRow | undefined> = {
     not_larger: byScale[0],

@@ -1,6 +1,8 @@
 import { EagerError } from '../../../protocol/errors.js';
+import { fixed, over } from '../../ops/sizes.js';
 import type { Term } from '../../ops/term.js';
 import { once, rule, type Rules } from '../rule.js';
+import { ungather } from './placing.js';
 import { widened } from './widened.js';
 
 interface RotaryAttributes {
@@ -15,8 +17,8 @@ export const rotaryRules: Rules = {
     // Four dimensions are [batch, heads, length, size], and three are [batch, length, heads * size].
     const headAxis = x.rank === 4 ? 1 : 2;
     const heads = x.rank === 4 ? x.shape[1]! : attributes.num_heads!;
-    const size = x.rank === 4 ? x.shape[3]! : x.shape[2]! / heads;
-    const rotated = attributes.rotary_embedding_dim || size;
+    const size = x.rank === 4 ? x.shape[3]! : over(x.shape[2]!, heads);
+    const rotated = attributes.rotary_embedding_dim || fixed(size);
     if (rotated % 2 !== 0) {
       throw new EagerError(
         'UNIMPLEMENTED',
@@ -36,8 +38,7 @@ export const rotaryRules: Rules = {
     const forCache = (cache: Term, formula: (x1: Term, x2: Term, g1: Term, g2: Term) => Term) => () => {
       const perToken = formula(...members()).sum([headAxis]);
       if (!positions) return perToken.cast(cache.dtype);
-      const empty = perToken.filled(0, cache.shape);
-      return empty.op('ScatterND', [positions.op('Unsqueeze', [-1]), perToken], { reduction: 'add' }).cast(cache.dtype);
+      return ungather(perToken, positions, 0, cache.shape).cast(cache.dtype);
     };
     return [
       // The transpose of a rotation is the rotation back.

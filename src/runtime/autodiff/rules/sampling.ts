@@ -1,9 +1,11 @@
 /** Operators that read an image between its pixels. */
+import { product, type Size } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 import { composite, rule, type Rules } from '../rule.js';
 import { positions } from './placing.js';
 import { resizeRules } from './resize.js';
 import { widened } from './widened.js';
+import { spatialShape } from './windows.js';
 
 /** The pixels that positions read along one axis. Each axis of the image has a leading axis of its own for them. */
 interface Taps {
@@ -66,12 +68,12 @@ function padded({ index, weight }: Taps, length: number, padding: string, alignC
 
 /** Each combination of taps' pixel times its weight, with the channels last. `image` is the index in the batch. */
 function weightedPixels(x: Term, image: Term, taps: readonly Taps[]): Term {
-  const [batch, channels, ...lengths] = x.shape as [number, number, ...number[]];
+  const [batch, channels, ...lengths] = x.shape as [Size, Size, ...Size[]];
   const pixels = widened(x)
     .transpose([0, ...lengths.map((_, axis) => axis + 2), 1])
-    .reshape([lengths.reduce((count, length) => count * length, batch), channels]);
+    .reshape([product([batch, ...lengths]), channels]);
   const row = taps.reduce((outer, { index }, axis) => outer.mul(lengths[axis]!).add(index), image);
-  const weight = taps.map(({ weight }) => weight).reduce((product, factor) => product.mul(factor));
+  const weight = taps.map(({ weight }) => weight).reduce((all, factor) => all.mul(factor));
   return pixels.op('Gather', [row]).mul(weight.op('Unsqueeze', [-1]));
 }
 
@@ -136,7 +138,7 @@ export const samplingRules: Rules = {
 
   GridSample: composite<{ align_corners: number; mode: string; padding_mode: string }>(
     ({ inputs: [x, grid], attributes: { align_corners, mode, padding_mode } }) => {
-      const lengths = x.shape.slice(2);
+      const lengths = spatialShape(x);
       const dimensions = lengths.length;
       const taps = lengths.map((length, axis) => {
         // A point's coordinates run from the last axis to the first, and each from -1 to 1.
@@ -152,7 +154,7 @@ export const samplingRules: Rules = {
   ),
 
   RoiAlign: composite<RoiAlignAttributes>(({ inputs: [x, boxes, images], attributes }) => {
-    const taps = x.shape.slice(2).map((length, axis) => boxTaps(boxes, axis, length, attributes));
+    const taps = spatialShape(x).map((length, axis) => boxTaps(boxes, axis, length, attributes));
     const pixels = weightedPixels(x, images.op('Unsqueeze', [[1, 2]]), taps);
     // ONNX takes the greatest weighted pixel, not the greatest interpolated sample.
     const reduction = attributes.mode.toLowerCase() === 'max' ? 'ReduceMax' : 'ReduceSum';

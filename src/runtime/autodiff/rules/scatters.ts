@@ -1,3 +1,4 @@
+import { fixed } from '../../ops/sizes.js';
 import { outputsOf, type Term } from '../../ops/term.js';
 import { rule, zeros, type Gradients, type Rule, type Rules } from '../rule.js';
 import { positions, shifted } from './placing.js';
@@ -36,7 +37,7 @@ function contested(g: Term, y: Term, data: Term, updates: Term, { read, write }:
  * end doubles its reach with each pass. Nothing is divided, so zeros are no special case.
  */
 function productOfOthers(factors: Term, groups: Term): Term {
-  const count = factors.size;
+  const count = fixed(factors.size);
   const [runs, order] = outputsOf('TopK', [groups.reshape([count]), count], {}, { outputs: 2 }) as [Term, Term];
   const sorted = factors.reshape([count]).op('Gather', [order]);
   const neighbours = (values: Term, distance: number) =>

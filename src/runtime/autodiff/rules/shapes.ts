@@ -1,22 +1,22 @@
+import { fromStart, larger, minus, over, plus, smaller, times, type Size, type Sizes } from '../../ops/sizes.js';
 import { op, outputsOf, range, type Term } from '../../ops/term.js';
 import { once, rule, zeros, type Rules } from '../rule.js';
 import { positions, ungather } from './placing.js';
 
 const reshaping = rule('nothing', ({ g, inputs: [x] }) => [() => g.reshape(x.shape)]);
 
-function unslice(g: Term, x: Term, starts: number[], axes = range(starts.length), steps: number[] = []): Term {
-  const [shape, before, after] = [[...g.shape], x.shape.map(() => 0), x.shape.map(() => 0)];
+function unslice(g: Term, x: Term, starts: Sizes, axes = range(starts.length), steps: number[] = []): Term {
+  const [shape, before, after] = [[...g.shape], x.shape.map((): Size => 0), x.shape.map((): Size => 0)];
   let gradient = g;
   for (const [position, start] of starts.entries()) {
     const [axis, step] = [x.axis(axes[position]!), steps[position] ?? 1];
     const [size, count] = [x.shape[axis]!, shape[axis]!];
-    // The slice is not empty, so it starts on an element.
-    const first = Math.min(Math.max(start < 0 ? start + size : start, 0), size - 1);
+    const first = smaller(larger(fromStart(start, size), 0), step > 0 ? size : minus(size, 1));
     if (step === 1 || count === 1) {
-      [before[axis], after[axis]] = [first, size - first - count];
+      [before[axis], after[axis]] = [first, minus(minus(size, count), first)];
     } else {
       shape[axis] = size;
-      const taken = g.constant(first, 'int64').op('Range', [first + count * step, step]);
+      const taken = g.constant(first, 'int64').op('Range', [plus(first, times(count, step)), step]);
       gradient = ungather(gradient, taken, axis, [...shape]);
     }
   }
@@ -25,7 +25,7 @@ function unslice(g: Term, x: Term, starts: number[], axes = range(starts.length)
 }
 
 /** For the modes that copy elements. Padding the positions along an axis shows which element went where. */
-function unpad(g: Term, x: Term, mode: string, pads: number[], axes = range(x.rank)): Term {
+function unpad(g: Term, x: Term, mode: string, pads: Sizes, axes = range(x.rank)): Term {
   let [gradient, shape] = [g, g.shape];
   for (const [position, given] of axes.entries()) {
     const [axis, ends] = [x.axis(given), [pads[position]!, pads[position + axes.length]!]];
@@ -50,7 +50,7 @@ export const shapeRules: Rules = {
 
   Tile: rule('nothing', ({ g, inputs: [x] }) => {
     if (g.size === 0) return [zeros(x)];
-    const tiles = x.shape.flatMap((size, axis) => [g.shape[axis]! / size, size]);
+    const tiles = x.shape.flatMap((size, axis) => [over(g.shape[axis]!, larger(size, 1)), size]);
     return [() => g.reshape(tiles).sum(range(x.rank).map((axis) => 2 * axis))];
   }),
 
@@ -61,27 +61,16 @@ export const shapeRules: Rules = {
     return inputs.map((input, position) => (input.size === 0 ? zeros(input) : () => parts()[position]!));
   }),
 
-  Split: rule<{ axis: number; split?: number[]; num_outputs?: number }>(
-    'nothing',
-    ({ cotangents, outputs, inputs: [x], optional: [, split], attributes }) => {
-      const { axis } = attributes;
-      const sizes = once(() => {
-        const listed = split?.values ?? attributes.split;
-        if (listed?.length) return listed;
-        const [length, count] = [x.shape.at(axis)!, attributes.num_outputs ?? outputs.length];
-        const chunk = Math.ceil(length / count);
-        return range(count).map((position) => Math.min(chunk, length - position * chunk));
-      });
-      const partAt = (position: number) => cotangents[position] ?? x.filled(0, x.shape.with(axis, sizes()[position]!));
-      return [() => op('Concat', range(outputs.length).map(partAt), { axis })];
-    },
-  ),
+  Split: rule<{ axis: number }>('nothing', ({ cotangents, outputs, attributes: { axis } }) => {
+    const partOf = (output: Term | undefined, position: number) => cotangents[position] ?? output!.filled(0);
+    return [() => op('Concat', outputs.map(partOf), { axis })];
+  }),
 
   Slice: rule<{ starts?: number[]; axes?: number[] }>(
     'nothing',
     ({ g, inputs: [x], optional: [, starts, , axes, steps], attributes }) => {
       if (g.size === 0) return [zeros(x)];
-      const firsts = starts?.values ?? attributes.starts!.map(Number);
+      const firsts = starts?.asSizes ?? attributes.starts!.map(Number);
       return [() => unslice(g, x, firsts, axes?.values ?? attributes.axes, steps?.values)];
     },
   ),
@@ -91,10 +80,10 @@ export const shapeRules: Rules = {
     ({ g, inputs: [x], optional: [, given, value, axes], attributes }) => {
       const pads = given ?? x.constant(attributes.pads!, 'int64');
       if (attributes.mode !== 'constant') {
-        return [() => unpad(g, x, attributes.mode, pads.values, axes?.values), undefined, value && zeros(value)];
+        return [() => unpad(g, x, attributes.mode, pads.asSizes, axes?.values), undefined, value && zeros(value)];
       }
       return [
-        () => g.op('Pad', [pads.values.map((size) => -size), null, axes]),
+        () => g.op('Pad', [pads.asSizes.map((size) => minus(0, size)), null, axes]),
         undefined,
         () => {
           const isBorder = x.filled(0).op('Pad', [pads, 1, axes]).cast('bool');
@@ -115,8 +104,8 @@ export const shapeRules: Rules = {
     'nothing',
     ({ g, inputs: [x], attributes: { blocksize, mode } }) => {
       if (mode !== 'CRD') return [() => g.op('SpaceToDepth', [], { blocksize })];
-      const [batch, channels, height, width] = x.shape as [number, number, number, number];
-      const blocks = g.reshape([batch, channels / blocksize ** 2, height, blocksize, width, blocksize]);
+      const [batch, channels, height, width] = x.shape as [Size, Size, Size, Size];
+      const blocks = g.reshape([batch, over(channels, blocksize ** 2), height, blocksize, width, blocksize]);
       return [() => blocks.transpose([0, 1, 3, 5, 2, 4]).reshape(x.shape)];
     },
   ),

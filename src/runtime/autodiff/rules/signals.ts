@@ -1,4 +1,5 @@
 /** Fourier transforms. A signal's last axis holds its real part, and its imaginary part if it has one. */
+import { fixed, minus, plus } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 import { composite, rule, type Rules } from '../rule.js';
 import { positions } from './placing.js';
@@ -27,8 +28,8 @@ export const signalRules: Rules = {
       () => {
         if (g.size === 0) return x.filled(0);
         const axis = x.axis(attributes.axis ?? givenAxis?.values[0] ?? -2);
-        const samples = x.shape[axis]!;
-        const length = onesided && !inverse ? (dftLength?.values[0] ?? samples) : g.shape[axis]!;
+        const samples = fixed(x.shape[axis]!);
+        const length = onesided && !inverse ? (dftLength?.values[0] ?? samples) : fixed(g.shape[axis]!);
         // The adjoint is the opposite transform, but for its scale. It pads a one-sided cotangent with zeros.
         const opposite = g.op('DFT', [length, axis], { inverse: !inverse });
         if (inverse && onesided) {
@@ -36,7 +37,7 @@ export const signalRules: Rules = {
           return spectrum.mul(binWeights(g, samples, length).reshape([samples, ...range(x.rank - axis - 1).fill(1)]));
         }
         const adjoint = inverse ? opposite.div(length) : opposite.mul(length);
-        return fitted(fitted(adjoint, axis, length, samples), -1, 2, x.shape.at(-1)!);
+        return fitted(fitted(adjoint, axis, length, samples), -1, 2, fixed(x.shape.at(-1)!));
       },
     ],
   ),
@@ -44,7 +45,9 @@ export const signalRules: Rules = {
   STFT: composite<{ onesided: number }>(
     ({ inputs: [signal, step], optional: [, , window, frameLength], attributes }) => {
       const length = window?.size ?? frameLength!.values[0]!;
-      const starts = signal.constant(0, 'int64').op('Range', [signal.shape[1]! - length + 1, step.values[0]!]);
+      const starts = signal
+        .constant(0, 'int64')
+        .op('Range', [plus(minus(signal.shape[1]!, length), 1), step.values[0]!]);
       const indices = starts.op('Unsqueeze', [1]).add(positions(signal, [length]));
       const frames = (signal.rank === 2 ? signal.op('Unsqueeze', [2]) : signal).op('Gather', [indices], { axis: 1 });
       return [(window ? frames.mul(window.op('Unsqueeze', [1])) : frames).op('DFT', [], { ...attributes })];

@@ -1,5 +1,6 @@
 /** The sliding windows of convolutions and pools, with every way to spell their padding made explicit. */
 import type { Shape } from '../../../protocol/tensor.js';
+import { fixed } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 
 /** On one spatial axis, tap `k` of window `i` is at `i * stride + k * dilation - before` in the image. */
@@ -69,8 +70,13 @@ export function spatialAxes(x: Term): number[] {
   return range(x.rank).slice(2);
 }
 
+/** The windows are worked out from these, so only the batch may be symbolic. */
 export function spatialShape(x: Term): Shape {
-  return x.shape.slice(2);
+  return x.shape.slice(2).map(fixed);
+}
+
+export function channelsOf(x: Term): number {
+  return fixed(x.shape[1]!);
 }
 
 export function swapLeadingAxes(x: Term): Term {
