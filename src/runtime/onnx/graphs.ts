@@ -1,5 +1,6 @@
 /** Walks and rewrites ONNX graphs. Messages are shared between models, so nothing here changes one in place. */
 import type { GraphProto, NodeProto } from 'onnx-buf';
+import { changed, mapSubgraphs } from './messages.js';
 
 type Rename = (name: string) => string;
 
@@ -34,25 +35,21 @@ export function valuesRead(node: NodeProto): string[] {
 /** Every value is renamed, those that its subgraphs define too. */
 export function renameValues(node: NodeProto, rename: Rename): NodeProto {
   const renamed = (names: readonly string[]) => names.map((name) => name && rename(name));
-  const attribute = node.attribute.map((proto) => {
-    if (!proto.g && proto.graphs.length === 0) return proto;
-    const graphs = proto.graphs.map((graph) => renameGraph(graph, rename));
-    return { ...proto, g: proto.g && renameGraph(proto.g, rename), graphs };
-  });
-  return { ...node, input: renamed(node.input), output: renamed(node.output), attribute };
+  const inside = mapSubgraphs(node, (graph) => renameGraph(graph, rename));
+  return changed(inside, { input: renamed(node.input), output: renamed(node.output) });
 }
 
 export function renameGraph(graph: GraphProto, rename: Rename): GraphProto {
-  const renamed = <Named extends { name: string }>(item: Named): Named => ({ ...item, name: rename(item.name) });
-  return {
-    ...graph,
+  const renamed = <Named extends { name: string }>(item: Named): Named =>
+    changed(item, { name: rename(item.name) } as Partial<Named>);
+  return changed(graph, {
     node: graph.node.map((node) => renameValues(node, rename)),
     input: graph.input.map(renamed),
     output: graph.output.map(renamed),
     valueInfo: graph.valueInfo.map(renamed),
     initializer: graph.initializer.map(renamed),
     sparseInitializer: graph.sparseInitializer.map((sparse) => ({ ...sparse, values: renamed(sparse.values!) })),
-  };
+  });
 }
 
 /** Of nodes in topological order, those that the outputs need when some values are given. */
@@ -78,13 +75,12 @@ export function pruned(graph: GraphProto): GraphProto {
   const node = nodesBehind(graph.node, outputs, inputs);
   const read = new Set([...outputs, ...node.flatMap(valuesRead)]);
   const isInner = (name: string): boolean => read.has(name) && !inputs.has(name);
-  return {
-    ...graph,
+  return changed(graph, {
     node,
     initializer: graph.initializer.filter(({ name }) => isInner(name)),
     sparseInitializer: graph.sparseInitializer.filter(({ values }) => isInner(values!.name)),
     valueInfo: graph.valueInfo.filter(({ name }) => isInner(name) && !outputs.includes(name)),
-  };
+  });
 }
 
 /** Hands out names that differ from the taken ones and from each other. */

@@ -32,6 +32,12 @@ export function kernelFor({ name, since }: Signature, types: TypeBindings): Kern
   return candidates.sort((first, second) => casts(first) - casts(second))[0];
 }
 
+/** Of an operator's versions. Infinity for one that was never probed, such as those on sequences. */
+export function highestOpsetWithKernel(versions: readonly Signature[]): number {
+  const opsets = versions.flatMap(({ name, since }) => families[`${name}-${since}`] ?? []).map(({ opset }) => opset);
+  return opsets.length > 0 ? Math.max(...opsets) : Infinity;
+}
+
 function fit(op: string, family: KernelFamily, wanted: TypeBindings): Kernel | undefined {
   const types: Record<string, Dtype> = {};
   for (const [variable, dtype] of Object.entries(wanted)) {

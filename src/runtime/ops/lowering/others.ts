@@ -1,4 +1,16 @@
+import { invalid, quote } from '../../../protocol/errors.js';
+import type { AttributeValue } from '../graph.js';
 import type { Rewrite } from './rewrite.js';
+
+/** StringNormalizer's default is en_US.UTF-8, which most Linux images lack. C.UTF-8 has the same cases. */
+const defaultLocale = process.platform === 'linux' ? 'C.UTF-8' : '';
+
+/** The C library takes a name with a slash for a folder, and reads the locale from there. */
+export function localeFor(given: AttributeValue | undefined): string {
+  if (given === undefined || given === '') return defaultLocale;
+  if (typeof given === 'string' && /^[\w.@-]+$/.test(given)) return given;
+  throw invalid(`StringNormalizer: ${quote(given)} is not the name of a locale, such as "en_US.UTF-8".`);
+}
 
 /** The float16 kernels load, and then refuse every reduction. */
 const scatter: Rewrite = {
@@ -23,11 +35,10 @@ export const otherRewrites: Readonly<Record<string, Rewrite>> = {
       return [op('Gather', [op('Reshape', [values!, 2]), hot])];
     },
   },
-  // The kernel's default locale is en_US.UTF-8, which most Linux images lack. C.UTF-8 has the same cases.
   StringNormalizer: {
-    applies: () => process.platform === 'linux',
+    applies: () => true,
     build: ({ kernel }, [text], { attributes }) => [
-      kernel('StringNormalizer', [text], { ...attributes, locale: attributes.locale ?? 'C.UTF-8' }),
+      kernel('StringNormalizer', [text], { ...attributes, locale: localeFor(attributes.locale) }),
     ],
   },
 };
