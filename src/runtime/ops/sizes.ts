@@ -48,28 +48,43 @@ export function mayMatch(first: Sizes, second: Sizes): boolean {
   return first.length === second.length && first.every(agrees);
 }
 
-function arithmetic(operator: string, onNumbers: (a: number, b: number) => number, neutral?: number) {
-  return (a: Size, b: Size): Size => {
-    if (b === neutral) return a;
-    if (typeof a !== 'number') return new SymbolicSize(() => a.term.op(operator, [b]));
-    if (typeof b !== 'number') return new SymbolicSize(() => b.term.constant(a).op(operator, [b]));
-    return onNumbers(a, b);
+/** Numbers give a number. */
+type Arithmetic = <Given extends Size>(a: Given | number, b: Given | number) => Given | number;
+
+/** `shortcut` gives the answer where it needs no op. */
+function arithmetic(
+  operator: string,
+  onNumbers: (a: number, b: number) => number,
+  shortcut?: (a: Size, b: Size) => Size | undefined,
+): Arithmetic {
+  const apply = (a: Size, b: Size): Size => {
+    if (typeof a === 'number' && typeof b === 'number') return onNumbers(a, b);
+    const symbolic = (typeof a === 'number' ? b : a) as SymbolicSize;
+    return shortcut?.(a, b) ?? new SymbolicSize(() => symbolic.term.constant(a).op(operator, [b]));
   };
+  return apply as Arithmetic;
 }
 
-const subtract = arithmetic('Sub', (a, b) => a - b, 0);
-const multiply = arithmetic('Mul', (a, b) => a * b, 1);
+const without = (neutral: number) => (a: Size, b: Size) => (a === neutral ? b : b === neutral ? a : undefined);
 
-export const plus = arithmetic('Add', (a, b) => a + b, 0);
-export const minus = (a: Size, b: Size): Size => (isSame(a, b) ? 0 : subtract(a, b));
-export const times = (a: Size, b: Size): Size => (a === 1 ? b : multiply(a, b));
-/** For a division that leaves no remainder. */
-export const over = arithmetic('Div', (a, b) => a / b, 1);
+export const plus = arithmetic('Add', (a, b) => a + b, without(0));
+export const times = arithmetic('Mul', (a, b) => a * b, without(1));
+export const minus = arithmetic(
+  'Sub',
+  (a, b) => a - b,
+  (a, b) => (b === 0 ? a : isSame(a, b) ? 0 : undefined),
+);
+/** It rounds towards zero. */
+export const over = arithmetic(
+  'Div',
+  (a, b) => Math.trunc(a / b),
+  (a, b) => (b === 1 ? a : undefined),
+);
 export const larger = arithmetic('Max', Math.max);
 export const smaller = arithmetic('Min', Math.min);
 
 export function product(sizes: Sizes): Size {
-  return sizes.includes(0) ? 0 : sizes.reduce(times, 1);
+  return sizes.includes(0) ? 0 : sizes.reduce<Size>(times, 1);
 }
 
 /** An index that counts from the end of `size` when it is negative, as one that counts from the start. */

@@ -3,9 +3,11 @@
  * times the window's value. ONNX has no operator for it, and copies cost as much as products, so the layouts matter.
  */
 import { elementCount } from '../../../protocol/tensor.js';
+import { times } from '../../ops/sizes.js';
 import { op, range, type Term } from '../../ops/term.js';
 import {
   after,
+  areFixed,
   channelsOf,
   convolve,
   each,
@@ -24,6 +26,7 @@ const widestForColumns = 256;
 
 /** `values` is [batch, filters, …counts], and the result is [filters, channels / group, …kernel]. */
 export function weightGradient(image: Term, values: Term, windows: Windows, group: number): Term {
+  if (!areFixed(windows)) return byTaps(image, values, windows, group);
   if (group === 1 && windows.every(isPointwise)) return pointwise(image, values, windows);
   const isDepthwise = group > 1 && group === channelsOf(image);
   if (isDepthwise && windows.length > 1 && extent(windows.at(-1)!) <= widestForColumns) {
@@ -32,7 +35,7 @@ export function weightGradient(image: Term, values: Term, windows: Windows, grou
   return byTaps(image, values, windows, group);
 }
 
-function isPointwise(axis: Axis): boolean {
+function isPointwise(axis: Axis<number>): boolean {
   return axis.kernel === 1 && axis.before <= 0 && after(axis) <= 0;
 }
 
@@ -45,7 +48,7 @@ function swapRoles(axis: Axis): Axis {
 function channelsLast(image: Term, group: number): Term {
   const [batch, channels, sizes] = [image.shape[0]!, channelsOf(image), spatialShape(image)];
   const spatial = spatialAxes(image);
-  const fold = (moved: Term) => moved.reshape([1, -1, ...sizes.slice(0, -1), (sizes.at(-1)! * channels) / group]);
+  const fold = (moved: Term) => moved.reshape([1, -1, ...sizes.slice(0, -1), times(sizes.at(-1)!, channels / group)]);
   if (channels === 1) return fold(image);
   if (group === channels) return fold(swapLeadingAxes(image));
   if (group === 1) return fold(image.transpose([0, ...spatial, 1]));
@@ -69,10 +72,10 @@ function byTaps(image: Term, values: Term, windows: Windows, group: number): Ter
   const { size, kernel, stride, before } = last;
   const folded = {
     ...last,
-    size: size * depth,
-    kernel: kernel * depth,
+    size: times(size, depth),
+    kernel: times(kernel, depth),
     stride: stride * depth,
-    before: before * depth,
+    before: times(before, depth),
   };
   const swapped = windows.with(-1, folded).map(swapRoles);
   const sums = convolve(channelsLast(image, group), swapLeadingAxes(values), swapped, group);
@@ -83,13 +86,13 @@ function byTaps(image: Term, values: Term, windows: Windows, group: number): Ter
 }
 
 /** A product of matrices for each image, which reads the image where it lies. */
-function pointwise(image: Term, values: Term, windows: Windows): Term {
+function pointwise(image: Term, values: Term, windows: Windows<number>): Term {
   const [starts, ends] = [windows.map(({ before }) => -before), windows.map((axis) => extent(axis) - axis.before)];
   const sampled = windows.every(({ size, count }) => size === count)
     ? image
     : image.op('Slice', [starts, ends, spatialAxes(image), each(windows, 'stride')]);
 
-  const [channels, filters, pixels] = [channelsOf(image), channelsOf(values), elementCount(spatialShape(values))];
+  const [channels, filters, pixels] = [channelsOf(image), channelsOf(values), elementCount(each(windows, 'count'))];
   // With few pixels, the products for each image would be larger than the copies that they save.
   if (windows.length > 3 || channels * filters > pixels * (channels + filters)) {
     const dense = windows.map(({ count }) => ({ ...unitAxis, size: count, count }));
@@ -109,7 +112,7 @@ function pointwise(image: Term, values: Term, windows: Windows): Term {
  * One channel to a group leaves nothing to make a matrix of. So each column of the values becomes a filter, which
  * meets every column of the image, and a tap's gradient is the sum of one diagonal of those products.
  */
-function byColumns(image: Term, values: Term, windows: Windows): Term {
+function byColumns(image: Term, values: Term, windows: Windows<number>): Term {
   const [batch, filters, counts] = [values.shape[0]!, channelsOf(values), spatialShape(values)];
   const group = channelsOf(image);
   const last = windows.at(-1)!;

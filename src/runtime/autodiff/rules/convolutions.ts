@@ -1,3 +1,4 @@
+import { fixed, larger, minus, plus } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 import { rule, zeros, type Backward, type Gradients, type Rules } from '../rule.js';
 import { weightGradient } from './convolution-weights.js';
@@ -34,8 +35,8 @@ function transposedWindows({ g, inputs: [x, w], attributes }: Backward<ConvAttri
   const windows = windowsOf(spatialShape(g), spatialShape(x), spatialShape(w), attributes);
   if (!output_shape?.length && !padsItself(auto_pad)) return windows;
   return windows.map((axis, position) => {
-    const total = extent(axis) + (output_padding?.[position] ?? 0) - axis.size;
-    return { ...axis, before: leadingShare(Math.max(total, 0), auto_pad) };
+    const total = minus(plus(extent(axis), output_padding?.[position] ?? 0), axis.size);
+    return { ...axis, before: leadingShare(larger(total, 0), auto_pad) };
   });
 }
 
@@ -43,8 +44,8 @@ function transposedWindows({ g, inputs: [x, w], attributes }: Backward<ConvAttri
 function unfold(image: Term, windows: Windows): Term {
   const interleaved = windows.reduceRight(
     (partial, { kernel, count, stride, dilation }, axis) => {
-      const taps = range(kernel).map((tap) => [tap * dilation]);
-      const starts = range(count).map((window) => window * stride);
+      const taps = range(fixed(kernel)).map((tap) => [tap * dilation]);
+      const starts = range(fixed(count)).map((window) => window * stride);
       return partial.op('Gather', [image.constant(taps, 'int64').add(starts)], { axis: axis + 2 });
     },
     padToExtent(image, windows),
@@ -84,8 +85,8 @@ export const convolutionRules: Rules = {
         attributes,
       );
       const windows = firsts.map((first, axis) => {
-        const padded = first.before + first.size + (attributes.pads?.[sizes.length + axis] ?? 0);
-        return { ...first, count: Math.trunc((padded - extent(first)) / first.stride) + 1 };
+        const padded = fixed(first.size) + fixed(first.before) + (attributes.pads?.[sizes.length + axis] ?? 0);
+        return { ...first, count: Math.trunc((padded - fixed(extent(first))) / first.stride) + 1 };
       });
       return g.size === 0 || missImage(windows) ? columns.filled(0) : unfold(g, windows).reshape(columns.shape);
     },

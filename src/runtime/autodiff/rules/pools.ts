@@ -1,11 +1,12 @@
 import { elementCount } from '../../../protocol/tensor.js';
-import { product, type Size, type Sizes } from '../../ops/sizes.js';
+import { fixed, product, type Size, type Sizes } from '../../ops/sizes.js';
 import { op, outputsOf, type Term } from '../../ops/term.js';
 import { composite, rule, zeros, type Backward, type Keeps, type Rule, type Rules } from '../rule.js';
 import { positions, ungatherElements } from './placing.js';
 import { widened } from './widened.js';
 import {
   after,
+  areFixed,
   channelsOf,
   convolve,
   each,
@@ -41,7 +42,7 @@ function spreadEvenly(values: Term, windows: Windows, weight = 1): Term {
 }
 
 /** One channel of one image. It is float32, in which counts are exact. */
-function onesLike(x: Term, shape: readonly number[]): Term {
+function onesLike(x: Term, shape: Sizes): Term {
   return x.constant(1, 'float32').expand([1, 1, ...shape]);
 }
 
@@ -72,7 +73,7 @@ function normGradient({ g, y, inputs: [x] }: Backward<unknown>, p: number, toEle
  */
 function roiPoolGradient({ g, inputs: [x, rois], attributes }: Backward<Record<string, unknown>>): Term {
   const [batch, channels] = x.shape as [Size, Size];
-  const pixels = elementCount(spatialShape(x));
+  const pixels = fixed(product(spatialShape(x)));
   const [, descending] = outputsOf('TopK', [x.reshape([batch, channels, pixels]), [pixels]], {}, { outputs: 2 });
   const countdown = positions(x, [pixels]).subFrom(pixels).expand([batch, channels, pixels]);
   const places = countdown.op('ScatterElements', [descending, countdown], { axis: 2 });
@@ -90,7 +91,7 @@ function roiPoolGradient({ g, inputs: [x, rois], attributes }: Backward<Record<s
 
 export const poolRules: Rules = {
   AveragePool: pool('nothing', ({ g, inputs: [x], attributes, opset }, windows) => {
-    if (windows.every((axis) => axis.before <= 0 && after(axis) <= 0)) {
+    if (areFixed(windows) && windows.every((axis) => axis.before <= 0 && after(axis) <= 0)) {
       return spreadEvenly(g, windows, 1 / elementCount(attributes.kernel_shape));
     }
     // Which padding counts towards the divisor depends on the version of the kernel, so the kernel is asked.
@@ -111,7 +112,7 @@ export const poolRules: Rules = {
       return addAt(x.shape, indices.where(isHeld), g.where(isHeld));
     }
     // MaxUnpool is faster, but overwrites where windows overlap, and has no kernel for float64.
-    if (g.dtype === 'float64' || windows.some(({ kernel, stride }) => stride < kernel))
+    if (g.dtype === 'float64' || windows.some(({ kernel, stride }) => stride < fixed(kernel)))
       return addAt(x.shape, indices, g);
     return g.op('MaxUnpool', [indices, x.shape], { kernel_shape: windows.map(() => 1) });
   }),
@@ -123,7 +124,7 @@ export const poolRules: Rules = {
   GlobalAveragePool: rule('nothing', ({ g, inputs: [x] }) => [
     () =>
       widened(g)
-        .div(product(x.shape.slice(2)))
+        .div(product(spatialShape(x)))
         .cast(g.dtype)
         .expand(x.shape),
   ]),

@@ -1,5 +1,5 @@
 /** Operators that read an image between its pixels. */
-import { product, type Size } from '../../ops/sizes.js';
+import { fixed, product, type Size } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 import { composite, rule, type Rules } from '../rule.js';
 import { positions } from './placing.js';
@@ -138,7 +138,7 @@ export const samplingRules: Rules = {
 
   GridSample: composite<{ align_corners: number; mode: string; padding_mode: string }>(
     ({ inputs: [x, grid], attributes: { align_corners, mode, padding_mode } }) => {
-      const lengths = spatialShape(x);
+      const lengths = spatialShape(x).map(fixed);
       const dimensions = lengths.length;
       const taps = lengths.map((length, axis) => {
         // A point's coordinates run from the last axis to the first, and each from -1 to 1.
@@ -154,7 +154,7 @@ export const samplingRules: Rules = {
   ),
 
   RoiAlign: composite<RoiAlignAttributes>(({ inputs: [x, boxes, images], attributes }) => {
-    const taps = spatialShape(x).map((length, axis) => boxTaps(boxes, axis, length, attributes));
+    const taps = spatialShape(x).map((length, axis) => boxTaps(boxes, axis, fixed(length), attributes));
     const pixels = weightedPixels(x, images.op('Unsqueeze', [[1, 2]]), taps);
     // ONNX takes the greatest weighted pixel, not the greatest interpolated sample.
     const reduction = attributes.mode.toLowerCase() === 'max' ? 'ReduceMax' : 'ReduceSum';

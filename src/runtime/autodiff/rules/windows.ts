@@ -1,21 +1,25 @@
 /** The sliding windows of convolutions and pools, with every way to spell their padding made explicit. */
-import type { Shape } from '../../../protocol/tensor.js';
-import { fixed } from '../../ops/sizes.js';
+import { fixed, isFixed, minus, over, plus, times, type Size, type Sizes } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 
 /** On one spatial axis, tap `k` of window `i` is at `i * stride + k * dilation - before` in the image. */
-export interface Axis {
+export interface Axis<Given extends Size = Size> {
   /** The image's size, and the number of windows on it. */
-  readonly size: number;
-  readonly count: number;
-  readonly kernel: number;
+  readonly size: Given;
+  readonly count: Given;
+  readonly kernel: Given;
   readonly stride: number;
   readonly dilation: number;
   /** Negative where the windows leave out the start of the image. */
-  readonly before: number;
+  readonly before: Given;
 }
 
-export type Windows = readonly Axis[];
+export type Windows<Given extends Size = Size> = readonly Axis<Given>[];
+
+/** Only then can their padding be an attribute. */
+export function areFixed(windows: Windows): windows is Windows<number> {
+  return windows.every(({ size, count, kernel, before }) => isFixed([size, count, kernel, before]));
+}
 
 export interface WindowAttributes {
   auto_pad?: string;
@@ -25,18 +29,18 @@ export interface WindowAttributes {
 }
 
 /** The distance from the first tap of the first window to past the last tap of the last. */
-export function extent({ count, stride, kernel, dilation }: Axis): number {
-  return (count - 1) * stride + (kernel - 1) * dilation + 1;
+export function extent<Given extends Size>({ count, stride, kernel, dilation }: Axis<Given>): Given | number {
+  return plus(times(minus(count, 1), stride), plus(times(minus(kernel, 1), dilation), 1));
 }
 
 /** How far the windows reach past the image. It is negative where they leave out its end. */
-export function after(axis: Axis): number {
-  return extent(axis) - axis.before - axis.size;
+export function after<Given extends Size>(axis: Axis<Given>): Given | number {
+  return minus(minus(extent(axis), axis.before), axis.size);
 }
 
 /** The padding before the image, when there is `total` to share. As in ONNX Runtime, it rounds towards zero. */
-export function leadingShare(total: number, autoPad: string | undefined): number {
-  return Math.trunc((autoPad === 'SAME_UPPER' ? total : total + 1) / 2);
+export function leadingShare(total: Size, autoPad: string | undefined): Size {
+  return over(autoPad === 'SAME_UPPER' ? total : plus(total, 1), 2);
 }
 
 export function padsItself(autoPad: string | undefined): boolean {
@@ -44,24 +48,25 @@ export function padsItself(autoPad: string | undefined): boolean {
 }
 
 /** Takes spatial shapes only. The counts are those that the engine gave, so `ceil_mode` needs no thought. */
-export function windowsOf(sizes: Shape, counts: Shape, kernels: Shape, attributes: WindowAttributes): Windows {
+export function windowsOf(sizes: Sizes, counts: Sizes, kernels: Sizes, attributes: WindowAttributes): Windows {
   const { auto_pad, dilations, pads, strides } = attributes;
   return sizes.map((size, axis) => {
     const [kernel, stride, dilation] = [kernels[axis]!, Number(strides?.[axis] ?? 1), Number(dilations?.[axis] ?? 1)];
     // ONNX Runtime leaves the dilation out of this, and lets it be negative.
-    const total = (Math.ceil(size / stride) - 1) * stride + kernel - size;
+    const lastStart = times(minus(over(plus(size, stride - 1), stride), 1), stride);
+    const total = minus(plus(lastStart, kernel), size);
     const given = auto_pad === 'VALID' ? 0 : (pads?.[axis] ?? 0);
     const before = padsItself(auto_pad) ? leadingShare(total, auto_pad) : given;
     return { size, count: counts[axis]!, kernel, stride, dilation, before };
   });
 }
 
-/** Whether the windows hold nothing but padding. */
+/** Whether the windows are known to hold nothing but padding. */
 export function missImage(windows: Windows): boolean {
-  return windows.some((axis) => extent(axis) <= axis.before || -axis.before >= axis.size);
+  return areFixed(windows) && windows.some((axis) => extent(axis) <= axis.before || -axis.before >= axis.size);
 }
 
-export function each(windows: Windows, field: keyof Axis): number[] {
+export function each<Given extends Size>(windows: Windows<Given>, field: keyof Axis): (Given | number)[] {
   return windows.map((axis) => axis[field]);
 }
 
@@ -70,9 +75,8 @@ export function spatialAxes(x: Term): number[] {
   return range(x.rank).slice(2);
 }
 
-/** The windows are worked out from these, so only the batch may be symbolic. */
-export function spatialShape(x: Term): Shape {
-  return x.shape.slice(2).map(fixed);
+export function spatialShape(x: Term): Sizes {
+  return x.shape.slice(2);
 }
 
 export function channelsOf(x: Term): number {
@@ -83,14 +87,23 @@ export function swapLeadingAxes(x: Term): Term {
   return x.transpose([1, 0, ...spatialAxes(x)]);
 }
 
+function spacingOf(windows: Windows) {
+  return { strides: each(windows, 'stride'), dilations: each(windows, 'dilation') };
+}
+
+/** As Pad takes them. */
+function marginsOf<Given extends Size>(windows: Windows<Given>): (Given | number)[] {
+  return [...each(windows, 'before'), ...windows.map(after)];
+}
+
 /** The attributes of these windows, for an image that `trim` has cut. */
-function attributesOf(windows: Windows) {
-  const pads = [...each(windows, 'before'), ...windows.map(after)].map((pad) => Math.max(pad, 0));
-  return { pads, strides: each(windows, 'stride'), dilations: each(windows, 'dilation') };
+function attributesOf(windows: Windows<number>) {
+  const pads = marginsOf(windows).map((pad) => Math.max(pad, 0));
+  return { pads, ...spacingOf(windows) };
 }
 
 /** Cuts off the edges that no window reaches, since ONNX allows no negative `pads`. */
-function trim(image: Term, windows: Windows): Term {
+function trim(image: Term, windows: Windows<number>): Term {
   if (windows.every((axis) => axis.before >= 0 && after(axis) >= 0)) return image;
   const starts = windows.map(({ before }) => Math.max(-before, 0));
   return image.op('Slice', [starts, windows.map((axis) => extent(axis) - axis.before), spatialAxes(image)]);
@@ -98,6 +111,7 @@ function trim(image: Term, windows: Windows): Term {
 
 /** The image with exactly the elements that lie between the first tap and the last, padding included. */
 export function padToExtent(image: Term, windows: Windows): Term {
+  if (!areFixed(windows)) return image.op('Pad', [marginsOf(windows), null, spatialAxes(image)]);
   const { pads } = attributesOf(windows);
   const trimmed = trim(image, windows);
   return pads.some(Boolean) ? trimmed.op('Pad', [pads, null, spatialAxes(image)]) : trimmed;
@@ -105,22 +119,27 @@ export function padToExtent(image: Term, windows: Windows): Term {
 
 /** Conv: the weighted sum of each window. */
 export function convolve(image: Term, weight: Term, windows: Windows, group = 1): Term {
+  if (!areFixed(windows)) return padToExtent(image, windows).op('Conv', [weight], { ...spacingOf(windows), group });
   return trim(image, windows).op('Conv', [weight], { ...attributesOf(windows), group });
 }
 
 /** Without strides, the elements that a window reaches are a window on the values, with its taps reversed. */
-function mirror(axis: Axis): Axis {
+function mirror(axis: Axis<number>): Axis {
   return { ...axis, size: axis.count, count: axis.size, before: (axis.kernel - 1) * axis.dilation - axis.before };
 }
 
 function reverseTaps(weight: Term): Term {
   const axes = spatialAxes(weight);
-  const [backwards, pastFirst] = [axes.map(() => -1), spatialShape(weight).map((taps) => -taps - 1)];
+  const [backwards, pastFirst] = [axes.map(() => -1), spatialShape(weight).map((taps) => minus(-1, taps))];
   return weight.op('Slice', [backwards, pastFirst, axes, backwards]);
 }
 
 /** The transpose of `convolve`: adds each window's value, weighted, to every element of that window. */
 export function spread(values: Term, weight: Term, windows: Windows, group = 1): Term {
+  if (!areFixed(windows)) {
+    const padded = values.op('ConvTranspose', [weight], { ...spacingOf(windows), group });
+    return padded.op('Pad', [marginsOf(windows).map((margin) => minus(0, margin)), null, spatialAxes(values)]);
+  }
   // Conv has kernels of its own for depthwise and pointwise weights. On others ConvTranspose is about as fast.
   if (windows.every(({ stride }) => stride === 1)) {
     const [filters, depth] = weight.shape;
