@@ -1,7 +1,8 @@
 /** From a caller's bytes to a model's message, or to an error that says what the bytes are instead. */
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema, type GraphProto, type ModelProto } from 'onnx-buf';
-import { exhausted, invalid } from '../../protocol/errors.js';
+import { EagerError, exhausted, invalid } from '../../protocol/errors.js';
+import { survey } from './survey.js';
 
 /** Protocol Buffers' own limit for one message, which is how ONNX Runtime is given a model. */
 export const maximumModelBytes = 2 ** 31 - 1;
@@ -39,12 +40,13 @@ export function decodeModel(bytes: Uint8Array): ModelProto & { graph: GraphProto
   if (bytes.length > maximumModelBytes) throw modelTooLarge();
   let problem = 'it has no graph, so it is truncated or in another format';
   try {
+    survey(ModelProtoSchema, bytes);
     // Unknown fields are dropped, so that ONNX Runtime sees nothing that was not checked here.
     const model = fromBinary(ModelProtoSchema, bytes, { readUnknownFields: false });
     if (model.graph) return Object.assign(model, { graph: model.graph });
   } catch (error) {
-    const isDeep = String(error).includes('recursion depth');
-    problem = isDeep ? 'its graphs or types are nested too deeply' : 'it is truncated, damaged or in another format';
+    if (error instanceof EagerError) throw error;
+    problem = 'it is truncated, damaged or in another format';
   }
   const lookalike = lookalikes.find(([start]) => start.test(startOf(bytes)));
   throw invalid(`This is not a valid ONNX model: ${lookalike ? `it is ${lookalike[1]}` : problem}.`);

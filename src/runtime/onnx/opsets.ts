@@ -69,7 +69,10 @@ function lowestOpsetFor(node: NodeProto): number {
   const typeOpsets = node.attribute.map(({ name, t, i }) =>
     opsetsOfTypes.get(t?.dataType ?? (name === 'to' || name === 'output_dtype' ? Number(i) : 0)),
   );
-  return Math.max(formsOf(node).find(fits)?.since ?? 1, ...typeOpsets.map((opset) => opset ?? 1));
+  return typeOpsets.reduce<number>(
+    (lowest, opset = 1) => Math.max(lowest, opset),
+    formsOf(node).find(fits)?.since ?? 1,
+  );
 }
 
 /** For nodes in their newest forms: the lowest opsets, from the usual ones up, at which all are valid and can run. */

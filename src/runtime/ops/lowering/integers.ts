@@ -77,6 +77,14 @@ export const integerRewrites: Readonly<Record<string, Rewrite>> = {
       return [c ? op('Add', [product, scale(builder, c, beta, a.dtype)]) : product];
     },
   },
+  // These load only at opset 18, where ONNX defines them through float64 too.
+  ReduceLogSumExp: {
+    applies: ({ T }) => T === 'uint32' || T === 'uint64',
+    build({ kernel, cast }, [data], node) {
+      const { axes, options } = axesOf(node);
+      return [kernel('ReduceLogSumExp', [cast(data, 'float64'), axes], options)];
+    },
+  },
   ReduceSum: sumOf((_, data) => data),
   ReduceL1: sumOf(({ op }, data) => op('Abs', [data])),
   ReduceSumSquare: sumOf(({ op }, data) => op('Mul', [data, data])),
