@@ -1,13 +1,25 @@
-/** Sends each one-operator case in a folder of ONNX's operator tests through the service, and checks the answers. */
+/** Sends each case in a folder of ONNX's operator tests through the service, and checks the answers. */
+import { Option } from 'commander';
 import { isFloat } from '../dist/protocol/dtypes.js';
 import { stringifyJson } from '../dist/protocol/json-output.js';
 import { decodeTensor, encodeTensor } from '../dist/protocol/tensor-json.js';
 import { formatShape, sameShape } from '../dist/protocol/tensor.js';
 import { elementsOf } from '../dist/protocol/values.js';
-import { caseCommand, readCase, selectedCases } from './onnx-cases.js';
+import { caseCommand, readCase, readModelCase, selectedCases } from './onnx-cases.js';
 import { startServer } from './server-process.js';
 
+const modes = {
+  op: { read: readCase, run: runOp },
+  import: { read: readModelCase, run: ({ bytes }, dataSet) => runModel(bytes.toString('base64'), dataSet) },
+  trace: { read: readModelCase, run: async ({ bytes }, dataSet) => runModel(await retrace(bytes, dataSet), dataSet) },
+};
+
 const program = caseCommand('npm run conformance --')
+  .addOption(
+    new Option('--mode <mode>', 'send a case as one op; import and call it; or also trace it and import the export')
+      .choices(Object.keys(modes))
+      .default('op'),
+  )
   .option('--url <url>', 'use this running server, with the token in EAGERD_TOKEN, and start none')
   .parse();
 const options = program.opts();
@@ -30,23 +42,63 @@ function difference(actual, expected) {
   return index < 0 ? undefined : `element ${index} is ${found[index]}, not ${wanted[index]}`;
 }
 
-async function check(url, { op, opset, attrs, dataSets }) {
-  if (dataSets.length === 0) return 'it has no test data';
-  for (const { inputs, outputs } of dataSets) {
-    const response = await fetch(`${url}/v1/ops/${op}`, {
-      method: 'POST',
-      headers: process.env.EAGERD_TOKEN ? { authorization: `Bearer ${process.env.EAGERD_TOKEN}` } : {},
-      body: stringifyJson({
-        inputs: inputs.map((input) => input && encodeTensor(input, 'base64')),
-        outputs: outputs.map((output, position) => output && `output${position}`),
-        attrs,
-        opset,
-        fetch: 'base64',
-      }),
+/** The service's own error, which fails one case. Any other ends the run. */
+class Refusal extends Error {}
+
+async function post(path, body) {
+  const response = await fetch(`${options.url ?? server.url}${path}`, {
+    method: 'POST',
+    headers: process.env.EAGERD_TOKEN ? { authorization: `Bearer ${process.env.EAGERD_TOKEN}` } : {},
+    body: stringifyJson(body),
+  });
+  const reply = await response.json();
+  if (reply.error) throw new Refusal(`${reply.error.code}: ${reply.error.message}`);
+  return reply;
+}
+
+const lastResult = async (...commands) => (await post('/v1/run', { commands })).results.at(-1);
+
+function runOp({ op, opset, attrs }, { inputs, outputs }) {
+  return post(`/v1/ops/${op}`, {
+    inputs: inputs.map((input) => input && encodeTensor(input, 'base64')),
+    outputs: outputs.map((output, position) => output && `output${position}`),
+    attrs,
+    opset,
+    fetch: 'base64',
+  });
+}
+
+function runModel(onnx, { inputs }) {
+  const operands = [...inputs.values()].map((input) => encodeTensor(input, 'base64'));
+  return lastResult(
+    { type: 'function.import', name: 'model', onnx },
+    { type: 'call', function: 'model', inputs: operands, fetch: 'base64' },
+  );
+}
+
+/** The export of a trace that does nothing but call the model. */
+async function retrace(bytes, dataSet) {
+  const inputs = [...dataSet.inputs.values()].map(({ dtype, shape }, at) => ({ name: `input${at}`, dtype, shape }));
+  const outputs = [...dataSet.outputs.keys()].map((_, at) => `output${at}`);
+  const { onnx } = await lastResult(
+    { type: 'function.import', name: 'model', onnx: bytes.toString('base64') },
+    { type: 'trace.start', name: 'traced', inputs },
+    { type: 'call', function: 'model', inputs: inputs.map(({ name }) => name), outputs },
+    { type: 'trace.end', outputs },
+    { type: 'function.export', name: 'traced' },
+  );
+  return onnx;
+}
+
+async function check(testCase) {
+  if (testCase.dataSets.length === 0) return 'it has no test data';
+  for (const dataSet of testCase.dataSets) {
+    const reply = await mode.run(testCase, dataSet).catch((error) => {
+      if (error instanceof Refusal) return error;
+      throw error;
     });
-    const reply = await response.json();
-    if (reply.error) return `${reply.error.code}: ${reply.error.message}`;
-    for (const [position, expected] of outputs.entries()) {
+    if (reply instanceof Refusal) return reply.message;
+    for (const [position, expected] of [...dataSet.outputs.values()].entries()) {
       const problem = expected && difference(decodeTensor(reply.outputs[position]), expected);
       if (problem) return `output ${position}: ${problem}`;
     }
@@ -54,15 +106,18 @@ async function check(url, { op, opset, attrs, dataSets }) {
   return undefined;
 }
 
+const mode = modes[options.mode];
 const server = options.url ? undefined : await startServer([], { keepLogs: false });
 const counts = { passed: 0, failed: 0, skipped: 0 };
 for (const { name, path } of selectedCases(program)) {
-  const testCase = readCase(path);
-  const problem = testCase.skipped ? undefined : await check(options.url ?? server.url, testCase);
+  const testCase = mode.read(path);
+  const problem = testCase.skipped ? undefined : await check(testCase);
   if (problem) console.log(`FAIL ${name}: ${problem}`);
   counts[testCase.skipped ? 'skipped' : problem ? 'failed' : 'passed']++;
 }
 await server?.stop();
 
 console.log(`conformance: ${counts.passed} passed, ${counts.failed} failed, ${counts.skipped} skipped`);
-process.exitCode = counts.failed > 0 || counts.passed === 0 ? 1 : 0;
+// Every case that a list names is meant to run as a model.
+const isIncomplete = options.only && options.mode !== 'op' && counts.skipped > 0;
+process.exitCode = counts.failed > 0 || counts.passed === 0 || isIncomplete ? 1 : 0;

@@ -4,27 +4,10 @@ import { join, resolve } from 'node:path';
 import { fromBinary } from '@bufbuild/protobuf';
 import { Command } from 'commander';
 import { AttributeProto_AttributeType as AttributeType, ModelProtoSchema, TensorProtoSchema } from 'onnx-buf';
-import { dtypeOfOnnxNumber, storage } from '../dist/protocol/dtypes.js';
 import { encodeTensor } from '../dist/protocol/tensor-json.js';
-import { tensorFromBytes } from '../dist/protocol/tensor.js';
+import { portFromProto, tensorFromProto } from '../dist/runtime/onnx/protos.js';
 
 const text = (bytes) => Buffer.from(bytes).toString();
-
-const valueFields = {
-  float32: 'floatData',
-  float64: 'doubleData',
-  int64: 'int64Data',
-  uint32: 'uint64Data',
-  uint64: 'uint64Data',
-};
-
-function tensorFromProto(proto) {
-  const [dtype, shape] = [dtypeOfOnnxNumber(proto.dataType), proto.dims.map(Number)];
-  if (dtype === 'string') return { dtype, shape, data: proto.stringData.map(text) };
-  if (proto.rawData.length > 0) return tensorFromBytes(dtype, shape, proto.rawData);
-  const values = proto[valueFields[dtype] ?? 'int32Data'];
-  return { dtype, shape, data: storage[dtype].from(dtype === 'uint32' ? values.map(Number) : values) };
-}
 
 const attributeReaders = {
   [AttributeType.INT]: ({ i }) => i,
@@ -40,8 +23,11 @@ const attributeReaders = {
 function whySkipped({ node, input, output }) {
   if (node.length !== 1) return 'several operators';
   if (node[0].attribute.some(({ type }) => !attributeReaders[type])) return 'a graph or a type as an attribute';
-  const isTensor = ({ type: { value } }) => value.case === 'tensorType' && dtypeOfOnnxNumber(value.value.elemType);
-  return [...input, ...output].every(isTensor) ? undefined : 'a type that is not one of the dtypes';
+  return whyUnholdable({ input, output });
+}
+
+function whyUnholdable({ input, output }) {
+  return [...input, ...output].every(portFromProto) ? undefined : 'a type that is not one of the dtypes';
 }
 
 /** A command line that chooses cases. npm runs scripts from the project's root, and says where it was called from. */
@@ -60,28 +46,38 @@ export function selectedCases(command) {
   return names.map((name) => ({ name, path: join(folder, name) }));
 }
 
+/** Each set's inputs and expected outputs, as maps from the graph's names. */
+function readDataSets(folder, graph) {
+  const readValues = (set, kind) =>
+    graph[kind]
+      .map(({ name }, position) => [name, join(folder, set, `${kind}_${position}.pb`)])
+      .filter(([, path]) => existsSync(path))
+      .map(([name, path]) => [name, tensorFromProto(fromBinary(TensorProtoSchema, readFileSync(path)))]);
+  return readdirSync(folder)
+    .filter((name) => name.startsWith('test_data_set'))
+    .map((set) => ({ inputs: new Map(readValues(set, 'input')), outputs: new Map(readValues(set, 'output')) }));
+}
+
+/** A case as a whole model. */
+export function readModelCase(folder) {
+  const bytes = readFileSync(join(folder, 'model.onnx'));
+  const { graph } = fromBinary(ModelProtoSchema, bytes);
+  const skipped = whyUnholdable(graph);
+  return skipped ? { skipped } : { bytes, dataSets: readDataSets(folder, graph) };
+}
+
+/** A case as one op. */
 export function readCase(folder) {
   const { graph, opsetImport } = fromBinary(ModelProtoSchema, readFileSync(join(folder, 'model.onnx')));
   const skipped = whySkipped(graph);
   if (skipped) return { skipped };
 
   const [node] = graph.node;
-  const readValues = (set, kind, declared) =>
-    declared
-      .map(({ name }, position) => [name, join(folder, set, `${kind}_${position}.pb`)])
-      .filter(([, path]) => existsSync(path))
-      .map(([name, path]) => [name, tensorFromProto(fromBinary(TensorProtoSchema, readFileSync(path)))]);
-  const initializers = graph.initializer.map((proto) => [proto.name, tensorFromProto(proto)]);
-  const dataSets = readdirSync(folder)
-    .filter((name) => name.startsWith('test_data_set'))
-    .map((set) => {
-      const inputs = new Map([...initializers, ...readValues(set, 'input', graph.input)]);
-      const outputs = new Map(readValues(set, 'output', graph.output));
-      return {
-        inputs: node.input.map((name) => inputs.get(name) ?? null),
-        outputs: node.output.map((name) => outputs.get(name) ?? null),
-      };
-    });
+  const initializers = new Map(graph.initializer.map((proto) => [proto.name, tensorFromProto(proto)]));
+  const dataSets = readDataSets(folder, graph).map(({ inputs, outputs }) => ({
+    inputs: node.input.map((name) => inputs.get(name) ?? initializers.get(name) ?? null),
+    outputs: node.output.map((name) => outputs.get(name) ?? null),
+  }));
   return {
     op: node.opType,
     opset: Number(opsetImport.find(({ domain }) => domain === node.domain).version),
