@@ -871,6 +871,8 @@ components:
         - $ref: "#/components/schemas/Description"
         - $ref: "#/components/schemas/Empty"
         - $ref: "#/components/schemas/Created"
+        - $ref: "#/components/schemas/Signature"
+        - $ref: "#/components/schemas/Exported"
     Handle:
       type: object
       properties:
@@ -882,12 +884,18 @@ components:
         dtype:
           $ref: "#/components/schemas/Dtype"
         shape:
-          description: May be absent while the tensor is pending.
+          description: May be absent while the tensor is pending. Only in a trace can a size be a name or null.
           maxItems: 32
           type: array
           items:
-            type: integer
-            minimum: 0
+            anyOf:
+              - anyOf:
+                  - type: integer
+                    minimum: 0
+                  - type: string
+                    minLength: 1
+                    maxLength: 256
+              - type: "null"
         device:
           type: string
         data:
@@ -929,12 +937,18 @@ components:
         dtype:
           $ref: "#/components/schemas/Dtype"
         shape:
-          description: May be absent while the tensor is pending.
+          description: May be absent while the tensor is pending. Only in a trace can a size be a name or null.
           maxItems: 32
           type: array
           items:
-            type: integer
-            minimum: 0
+            anyOf:
+              - anyOf:
+                  - type: integer
+                    minimum: 0
+                  - type: string
+                    minLength: 1
+                    maxLength: 256
+              - type: "null"
         device:
           type: string
         backingDevice:
@@ -971,12 +985,18 @@ components:
         dtype:
           $ref: "#/components/schemas/Dtype"
         shape:
-          description: May be absent while the tensor is pending.
+          description: May be absent while the tensor is pending. Only in a trace can a size be a name or null.
           maxItems: 32
           type: array
           items:
-            type: integer
-            minimum: 0
+            anyOf:
+              - anyOf:
+                  - type: integer
+                    minimum: 0
+                  - type: string
+                    minLength: 1
+                    maxLength: 256
+              - type: "null"
         device:
           type: string
         data:
@@ -999,6 +1019,114 @@ components:
         - dtype
         - device
         - created
+    Signature:
+      type: object
+      properties:
+        name:
+          type: string
+        inputs:
+          type: array
+          items:
+            $ref: "#/components/schemas/Port"
+        outputs:
+          type: array
+          items:
+            $ref: "#/components/schemas/Port"
+        variables:
+          type: array
+          items:
+            type: string
+          description: The variables that it reads or assigns.
+        nodes:
+          type: array
+          items:
+            type: object
+            properties:
+              name:
+                type: string
+              op:
+                type: string
+              domain:
+                type: string
+              inputs:
+                type: array
+                items:
+                  type:
+                    - string
+                    - "null"
+              outputs:
+                type: array
+                items:
+                  type:
+                    - string
+                    - "null"
+            required:
+              - name
+              - op
+              - inputs
+              - outputs
+        values:
+          description: One with no dtype is of a type that a session can't hold.
+          type: array
+          items:
+            type: object
+            properties:
+              name:
+                type: string
+              dtype:
+                $ref: "#/components/schemas/Dtype"
+              shape:
+                description: Absent for an unknown rank.
+                maxItems: 32
+                type: array
+                items:
+                  anyOf:
+                    - anyOf:
+                        - type: integer
+                          minimum: 0
+                        - type: string
+                          minLength: 1
+                          maxLength: 256
+                    - type: "null"
+            required:
+              - name
+      required:
+        - name
+        - inputs
+        - outputs
+        - variables
+    Port:
+      type: object
+      properties:
+        name:
+          type: string
+        dtype:
+          $ref: "#/components/schemas/Dtype"
+        shape:
+          description: Absent for an unknown rank.
+          maxItems: 32
+          type: array
+          items:
+            anyOf:
+              - anyOf:
+                  - type: integer
+                    minimum: 0
+                  - type: string
+                    minLength: 1
+                    maxLength: 256
+              - type: "null"
+      required:
+        - name
+        - dtype
+    Exported:
+      type: object
+      properties:
+        onnx:
+          type: string
+        bytes:
+          type: array
+          items:
+            type: integer
     Results:
       type: object
       properties:
@@ -1043,6 +1171,14 @@ components:
         - $ref: "#/components/schemas/TapeWatchCommand"
         - $ref: "#/components/schemas/TapeStopCommand"
         - $ref: "#/components/schemas/TapeGradientCommand"
+        - $ref: "#/components/schemas/TraceStartCommand"
+        - $ref: "#/components/schemas/TraceEndCommand"
+        - $ref: "#/components/schemas/TraceAbortCommand"
+        - $ref: "#/components/schemas/CallCommand"
+        - $ref: "#/components/schemas/FunctionImportCommand"
+        - $ref: "#/components/schemas/FunctionDescribeCommand"
+        - $ref: "#/components/schemas/FunctionCutCommand"
+        - $ref: "#/components/schemas/FunctionExportCommand"
     PutCommand:
       type: object
       properties:
@@ -1865,6 +2001,462 @@ components:
         - sources
       additionalProperties: false
       description: Differentiates the targets' sum with respect to each source.
+    TraceStartCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: trace.start
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        inputs:
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                type: object
+                properties:
+                  name:
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                  dtype:
+                    $ref: "#/components/schemas/Dtype"
+                  shape:
+                    maxItems: 32
+                    type: array
+                    items:
+                      anyOf:
+                        - anyOf:
+                            - type: integer
+                              minimum: 0
+                            - type: string
+                              minLength: 1
+                              maxLength: 256
+                        - type: "null"
+                    description: A string names a size that only a call decides, and null is one with no name.
+                required:
+                  - name
+                  - dtype
+                  - shape
+                additionalProperties: false
+            - type: "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+      additionalProperties: false
+      description: Makes the executor's next commands build a function, and run nothing.
+    TraceEndCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: trace.end
+        outputs:
+          description: A function that assigns to variables may have none.
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                type: string
+                minLength: 1
+                maxLength: 256
+            - type: "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+      additionalProperties: false
+      description: Ends the innermost trace, and keeps its function.
+    TraceAbortCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: trace.abort
+        name:
+          description: By default the innermost. Those inside it end with it.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+      additionalProperties: false
+      description: Abandons a trace, if one is open.
+    CallCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: call
+        function:
+          type: string
+          minLength: 1
+          maxLength: 256
+        inputs:
+          description: A list, or by the inputs' names.
+          anyOf:
+            - anyOf:
+                - maxItems: 10000
+                  type: array
+                  items:
+                    anyOf:
+                      - $ref: "#/components/schemas/Operand"
+                      - type: "null"
+                - type: object
+                  propertyNames:
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+                  additionalProperties:
+                    $ref: "#/components/schemas/Operand"
+            - type: "null"
+        outputs:
+          description: Names, of which null skips an output, a count, or names by the outputs' own. By default all.
+          anyOf:
+            - anyOf:
+                - maxItems: 10000
+                  type: array
+                  items:
+                    anyOf:
+                      - type: string
+                        minLength: 1
+                        maxLength: 256
+                      - type: "null"
+                - type: integer
+                  minimum: 1
+                - type: object
+                  propertyNames:
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+                  additionalProperties:
+                    anyOf:
+                      - type: string
+                        minLength: 1
+                        maxLength: 256
+                      - type: "null"
+            - type: "null"
+        device:
+          description: A full or partial device name, such as "CPU:0".
+          anyOf:
+            - type: string
+              maxLength: 256
+            - type: "null"
+        fetch:
+          description: Waits, and returns the values with the handles.
+          anyOf:
+            - anyOf:
+                - type: boolean
+                - $ref: "#/components/schemas/Encoding"
+            - type: "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - function
+      additionalProperties: false
+      description: Runs a function of the session's, or else of the tenant's.
+    FunctionImportCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: function.import
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        onnx:
+          description: The model in base64.
+          type:
+            - string
+            - "null"
+        bytes:
+          description: The model, as [offset, length] in a binary frame's payload.
+          anyOf:
+            - type: array
+              prefixItems:
+                - type: integer
+                  minimum: 0
+                - type: integer
+                  minimum: 0
+              items: false
+              minItems: 2
+              maxItems: 2
+            - type: "null"
+        uri:
+          description: The model's file. Its external data may lie beside it.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 4096
+            - type: "null"
+        variables:
+          description: Makes each trainable weight a variable, named with this prefix.
+          anyOf:
+            - type: string
+              maxLength: 128
+            - type: "null"
+        trainable:
+          description: Names, in which * stands for any text. By default all that have a gradient.
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                type: string
+                minLength: 1
+                maxLength: 4096
+            - type: "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+      additionalProperties: false
+      description: Makes a function of an ONNX model.
+    FunctionDescribeCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: function.describe
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        values:
+          description: Adds its nodes and inner values.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+      additionalProperties: false
+      description: Tells a function's signature.
+    FunctionCutCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: function.cut
+        from:
+          type: string
+          minLength: 1
+          maxLength: 256
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        outputs:
+          minItems: 1
+          maxItems: 10000
+          type: array
+          items:
+            type: string
+            minLength: 1
+            maxLength: 4096
+        inputs:
+          description: Those of the function's own inputs that are still needed come after these.
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                type: string
+                minLength: 1
+                maxLength: 4096
+            - type: "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - from
+        - name
+        - outputs
+      additionalProperties: false
+      description: Makes a function of the part of another between some of its values.
+    FunctionExportCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: function.export
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        uri:
+          description: Where to write it. Left out, the result holds it.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 4096
+            - type: "null"
+        encoding:
+          anyOf:
+            - type: string
+              enum:
+                - base64
+                - bytes
+            - type: "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+      additionalProperties: false
+      description: Makes an ONNX model of a function and its variables' values.
     Operator:
       type: object
       properties:
@@ -2234,6 +2826,14 @@ components:
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Outputs"
+            - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Signature"
+            - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Outputs"
+            - $ref: "#/components/schemas/Signature"
+            - $ref: "#/components/schemas/Signature"
+            - $ref: "#/components/schemas/Signature"
+            - $ref: "#/components/schemas/Exported"
         error:
           $ref: "#/components/schemas/Error"
         type:

@@ -76,7 +76,7 @@ export async function serve(t, flags = [], { token, env } = {}) {
     const { id, error } = await call('POST', '/v1/sessions', options);
     if (error) throw new Error(error.message);
     const path = `/v1/sessions/${id}`;
-    const run = (...commands) => call('POST', `${path}/commands`, { commands: commands.flat() });
+    const run = (...commands) => call('POST', `${path}/commands`, { commands: commands.flat(Infinity) });
     return {
       id,
       path,
@@ -94,7 +94,7 @@ export async function serve(t, flags = [], { token, env } = {}) {
     call,
     session,
     op: (name, inputs, attrs, rest) => call('POST', `/v1/ops/${name}`, { inputs, attrs, ...rest }),
-    run: (...commands) => call('POST', '/v1/run', { commands: commands.flat() }),
+    run: (...commands) => call('POST', '/v1/run', { commands: commands.flat(Infinity) }),
   };
 }
 
@@ -137,3 +137,17 @@ export const gradient = (name, targets, sources, rest) => ({
   sources,
   ...rest,
 });
+
+/** `inputs` maps each name to `[dtype, ...sizes]`. */
+export const startTrace = (name, inputs = {}, rest) => ({
+  type: 'trace.start',
+  name,
+  inputs: Object.entries(inputs).map(([input, [dtype, ...shape]]) => ({ name: input, dtype, shape })),
+  ...rest,
+});
+export const endTrace = (...outputs) => ({ type: 'trace.end', outputs });
+export const traced = (name, inputs, commands, outputs) => [
+  startTrace(name, inputs),
+  ...commands.flat(Infinity),
+  endTrace(...[outputs].flat()),
+];

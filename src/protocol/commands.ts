@@ -1,7 +1,21 @@
 /** Every command and its result. Types, validation and the OpenAPI document all come from here. */
 import { z } from 'zod';
 import { maximumOperands } from './limits.js';
-import { dtype, encoding, error, handle, name, operand, size, tensorOutput, variableShape } from './schemas.js';
+import {
+  byteRange,
+  bytesOutput,
+  dimensions,
+  port,
+  dtype,
+  encoding,
+  error,
+  handle,
+  name,
+  operand,
+  size,
+  tensorOutput,
+  variableShape,
+} from './schemas.js';
 
 export const commandId = z.union([z.number(), z.string().max(1024), z.bigint()]);
 export type CommandId = z.infer<typeof commandId>;
@@ -17,11 +31,16 @@ const replace = z.boolean().nullish().describe('Binds the names even when they a
 const fetch = z.union([z.boolean(), encoding]).nullish().describe('Waits, and returns the values with the handles.');
 const names = z.array(name).max(maximumOperands);
 const operands = z.array(operand.nullable()).max(maximumOperands);
+const uri = z.string().min(1).max(4096);
 const fraction = z.number().nonnegative().lt(1);
 const outputs = z
   .union([z.array(name.nullable()).min(1).max(maximumOperands), z.int().min(1).max(maximumOperands)])
   .nullish()
   .describe('Names, of which null skips an output, or a count.');
+
+/** A model chooses its own names, which may be longer than a session's. */
+const valueName = z.string().min(1).max(4096);
+const valueNames = z.array(valueName).max(maximumOperands);
 
 function command<Type extends string, Fields extends z.ZodRawShape>(type: Type, description: string, fields: Fields) {
   const id = type.replace(/(?:^|\.)(\w)/g, (_, letter: string) => letter.toUpperCase()) + 'Command';
@@ -117,6 +136,65 @@ export const commands = {
     fetch,
     replace,
   }),
+  'trace.start': command('trace.start', "Makes the executor's next commands build a function, and run nothing.", {
+    name,
+    inputs: z
+      .array(z.strictObject({ name, dtype, shape: dimensions }))
+      .max(maximumOperands)
+      .nullish(),
+    replace,
+  }),
+  'trace.end': command('trace.end', 'Ends the innermost trace, and keeps its function.', {
+    outputs: names.nullish().describe('A function that assigns to variables may have none.'),
+  }),
+  'trace.abort': command('trace.abort', 'Abandons a trace, if one is open.', {
+    name: name.nullish().describe('By default the innermost. Those inside it end with it.'),
+  }),
+  call: command('call', "Runs a function of the session's, or else of the tenant's.", {
+    function: name,
+    inputs: z
+      .union([operands, z.record(valueName, operand)])
+      .nullish()
+      .describe("A list, or by the inputs' names."),
+    outputs: z
+      .union([z.array(name.nullable()).max(maximumOperands), z.int().min(1), z.record(valueName, name.nullable())])
+      .nullish()
+      .describe("Names, of which null skips an output, a count, or names by the outputs' own. By default all."),
+    device,
+    fetch,
+    replace,
+  }),
+  'function.import': command('function.import', 'Makes a function of an ONNX model.', {
+    name,
+    onnx: z.string().nullish().describe('The model in base64.'),
+    bytes: byteRange.nullish().describe("The model, as [offset, length] in a binary frame's payload."),
+    uri: uri.nullish().describe("The model's file. Its external data may lie beside it."),
+    variables: z
+      .string()
+      .max(128)
+      .nullish()
+      .describe('Makes each trainable weight a variable, named with this prefix.'),
+    trainable: valueNames
+      .nullish()
+      .describe('Names, in which * stands for any text. By default all that have a gradient.'),
+    replace,
+  }),
+  'function.describe': command('function.describe', "Tells a function's signature.", {
+    name,
+    values: z.boolean().nullish().describe('Adds its nodes and inner values.'),
+  }),
+  'function.cut': command('function.cut', 'Makes a function of the part of another between some of its values.', {
+    from: name,
+    name,
+    outputs: valueNames.min(1),
+    inputs: valueNames.nullish().describe("Those of the function's own inputs that are still needed come after these."),
+    replace,
+  }),
+  'function.export': command('function.export', "Makes an ONNX model of a function and its variables' values.", {
+    name,
+    uri: uri.nullish().describe('Where to write it. Left out, the result holds it.'),
+    encoding: z.enum(['base64', 'bytes']).nullish(),
+  }),
 };
 
 const empty = z.object({}).meta({ id: 'Empty' });
@@ -132,6 +210,31 @@ const description = handle
   .meta({ id: 'Description' });
 
 const handles = z.object({ outputs: z.array(handle.nullable()) }).meta({ id: 'Outputs' });
+
+const signature = z
+  .object({
+    name: z.string(),
+    inputs: z.array(port).readonly(),
+    outputs: z.array(port).readonly(),
+    variables: z.array(z.string()).describe('The variables that it reads or assigns.'),
+    nodes: z
+      .array(
+        z.object({
+          name: z.string(),
+          op: z.string(),
+          domain: z.string().optional(),
+          inputs: z.array(z.string().nullable()),
+          outputs: z.array(z.string().nullable()),
+        }),
+      )
+      .optional(),
+    values: z
+      .array(port.partial({ dtype: true }))
+      .optional()
+      .describe("One with no dtype is of a type that a session can't hold."),
+  })
+  .meta({ id: 'Signature' });
+export type FunctionSignature = z.infer<typeof signature>;
 
 export const results = {
   put: handle,
@@ -152,6 +255,14 @@ export const results = {
   'tape.watch': empty,
   'tape.stop': empty,
   'tape.gradient': handles,
+  'trace.start': empty,
+  'trace.end': signature,
+  'trace.abort': empty,
+  call: handles,
+  'function.import': signature,
+  'function.describe': signature,
+  'function.cut': signature,
+  'function.export': z.object({ onnx: z.string().optional(), bytes: bytesOutput }).meta({ id: 'Exported' }),
 } satisfies Record<CommandType, z.ZodType>;
 
 export type CommandType = keyof typeof commands;

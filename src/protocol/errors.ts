@@ -82,8 +82,9 @@ export class EagerError extends Error {
     });
   }
 
-  /** The same error, told as part of something larger. */
+  /** The same error, told as part of something larger, unless it already is. */
   within(context: string): EagerError {
+    if (this.message.startsWith(`${context}: `)) return this;
     return new EagerError(this.code, `${context}: ${this.message}`, this);
   }
 

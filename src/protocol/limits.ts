@@ -28,3 +28,9 @@ export const maximumJsonReplyBytes = 384 * MiB;
 /** What a tensor of strings may hold, counting `stringOverhead` for each. Escaped as JSON, it still fits a V8 string. */
 export const maximumStringBytes = 64 * MiB;
 export const stringOverhead = 8;
+
+/** What one trace may hold, with the calls in it inlined. */
+export const maximumTraceNodes = 200_000;
+export const maximumTraceDepth = 16;
+/** Protocol Buffers can encode no more, less some room for the nodes. */
+export const maximumWeightBytes = 2 * GiB - 64 * MiB;

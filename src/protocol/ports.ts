@@ -1,4 +1,5 @@
 import type { Dtype } from './dtypes.js';
+import { quote } from './errors.js';
 
 /** A string names a size that is known only when a function is called. null is one with no name. */
 export type Dimension = number | string | null;
@@ -12,4 +13,8 @@ export interface Port {
 
 export function isConcrete(sizes: readonly Dimension[] | undefined): sizes is readonly number[] {
   return sizes !== undefined && sizes.every((size) => typeof size === 'number');
+}
+
+export function formatDimensions(sizes: readonly Dimension[]): string {
+  return `[${sizes.map((size) => (typeof size === 'string' ? quote(size) : String(size))).join(',')}]`;
 }

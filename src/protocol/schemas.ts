@@ -11,6 +11,14 @@ export const size = z.int().nonnegative();
 export const dtype = z.enum(dtypes as [Dtype, ...Dtype[]]).meta({ id: 'Dtype' });
 export const shape = z.array(size).max(maximumRank);
 export const variableShape = z.array(size.nullable()).max(maximumRank).describe('null is a size that may change.');
+export const dimensions = z
+  .array(z.union([size, name]).nullable())
+  .max(maximumRank)
+  .describe('A string names a size that only a call decides, and null is one with no name.');
+export const port = z
+  .object({ name: z.string(), dtype, shape: dimensions.readonly().optional().describe('Absent for an unknown rank.') })
+  .meta({ id: 'Port' });
+export const byteRange = z.tuple([size, size]);
 export const encoding = z.enum(['data', 'base64', 'bytes']).meta({ id: 'Encoding' });
 export type Encoding = z.infer<typeof encoding>;
 
@@ -20,7 +28,7 @@ export const tensorInput = z
     shape: shape.nullish().describe('May be left out when `data` is nested, or for a vector.'),
     data: z.unknown().optional().describe('The values, flat or nested.'),
     base64: z.string().nullish().describe('The values as little-endian bytes, in row-major order.'),
-    bytes: z.tuple([size, size]).nullish().describe("The same bytes, as [offset, length] in a binary frame's payload."),
+    bytes: byteRange.nullish().describe("The same bytes, as [offset, length] in a binary frame's payload."),
   })
   .meta({ id: 'TensorInput', description: 'A tensor, with exactly one of `data`, `base64` and `bytes`.' });
 export type TensorInput = z.infer<typeof tensorInput>;
@@ -31,13 +39,15 @@ export const operand = z.union([name, z.number(), z.array(z.unknown()), tensorIn
 });
 export type Operand = z.infer<typeof operand>;
 
+export const bytesOutput = z
+  .custom<Uint8Array>()
+  .optional()
+  .meta({ type: 'array', items: { type: 'integer' } });
+
 const values = {
   data: z.array(z.union([z.number(), z.string(), z.boolean()])).optional(),
   base64: z.string().optional(),
-  bytes: z
-    .custom<Uint8Array>()
-    .optional()
-    .meta({ type: 'array', items: { type: 'integer' } }),
+  bytes: bytesOutput,
 };
 
 export const tensorOutput = z.object({ dtype, shape: shape.readonly(), ...values }).meta({ id: 'Tensor' });
@@ -47,7 +57,10 @@ export const handle = z
   .object({
     name: name.optional().describe('Absent for a fetched output that was not kept.'),
     dtype,
-    shape: shape.readonly().optional().describe('May be absent while the tensor is pending.'),
+    shape: dimensions
+      .readonly()
+      .optional()
+      .describe('May be absent while the tensor is pending. Only in a trace can a size be a name or null.'),
     device: z.string(),
     ...values,
   })

@@ -25,17 +25,17 @@ function reshape(flat: FlatValues, shape: Shape | undefined): FlatValues {
   return { shape, values: flat.values };
 }
 
-function decodeBase64(text: string): Uint8Array {
+export function decodeBase64(text: string, field = 'base64'): Uint8Array {
   // Buffer skips what it cannot read, which would shift every later value.
   const stray = /[^\w+/=\s-]|=\s*[^=\s]/.exec(text);
-  if (stray) throw invalid(`"base64" is not base64, from character ${stray.index} on.`);
+  if (stray) throw invalid(`"${field}" is not base64, from character ${stray.index} on.`);
   const digits = /\s/.test(text) ? text.replace(/\s/g, '') : text;
   const length = digits.includes('=') ? digits.indexOf('=') : digits.length;
-  if (length % 4 === 1) throw invalid('"base64" is cut short: it ends in the middle of a byte.');
+  if (length % 4 === 1) throw invalid(`"${field}" is cut short: it ends in the middle of a byte.`);
   return Buffer.from(digits, 'base64');
 }
 
-function slicePayload(payload: Uint8Array | undefined, offset: number, length: number): Uint8Array {
+export function slicePayload(payload: Uint8Array | undefined, offset: number, length: number): Uint8Array {
   if (!payload) throw invalid('"bytes" points into a binary WebSocket frame. Elsewhere, use "base64" or "data".');
   if (offset + length > payload.byteLength) {
     throw invalid(`"bytes" is [${offset},${length}], but the frame's payload has ${payload.byteLength} bytes.`);

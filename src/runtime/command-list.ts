@@ -104,7 +104,7 @@ export class CommandList implements Waiter {
       const waiting = this.#acceptCommand(command, task, (current = executor));
       if (waiting) await waiting;
     }
-    this.#context.names.end();
+    this.#context.end();
 
     // Which failure is the first is known only once a synchronous executor has run what came before.
     if (index < this.tasks.length && current && !current.async) {

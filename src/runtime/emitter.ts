@@ -1,11 +1,14 @@
 /** Emits a command's ops eagerly: each becomes a step, and an entry on the tapes that it matters to. */
 import type { Dtype } from '../protocol/dtypes.js';
-import type { HostTensor, Shape } from '../protocol/tensor.js';
+import type { EagerError } from '../protocol/errors.js';
+import type { HostTensor } from '../protocol/tensor.js';
 import { elementsOf } from '../protocol/values.js';
 import type { Tape } from './autodiff/tape.js';
 import type { Context } from './commands/context.js';
 import type { Device } from './devices/device.js';
-import { Handle } from './handle.js';
+import type { Callee } from './functions/callee.js';
+import { unknownInTrace } from './functions/symbols.js';
+import { Handle, type Dimensions } from './handle.js';
 import { readAttributes } from './ops/attributes.js';
 import { explainFailure } from './ops/explain.js';
 import { matchOperands, type Bare } from './ops/operands.js';
@@ -54,11 +57,11 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
   #position = 0;
 
   constructor(
-    private readonly context: Context,
+    readonly context: Context,
     { device, tapes, subject }: EmitterOptions = {},
   ) {
     this.#device = device ?? context.device(undefined);
-    this.tapes = tapes ?? context.session.tapes;
+    this.tapes = tapes ?? context.tapes;
     this.subject = subject;
   }
 
@@ -84,8 +87,7 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
 
     const inputs = operands.map((operand) => operand && this.resident(operand));
     const fed = inputs.filter((input) => input !== null);
-    if (graph.nodes[0]!.key)
-      fed.push(this.resident(context.session.draws.nextKey(attributes.seed as number | undefined)));
+    if (graph.nodes[0]!.key) fed.push(this.drawKey(attributes.seed as number | undefined));
     const results = graph.outputs.map(({ dtype }) => context.hold(new Handle(dtype, this.#device)));
     const shapes = predictShapes(signature, graph, inputs);
     if (shapes) for (const [position, result] of results.entries()) result.shape = shapes[position];
@@ -95,12 +97,35 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
         const explained = explainFailure(asked, inputs, names, error);
         return subject === undefined ? explained : explained.within(subject);
       },
-      succeeded: () => void (shapes ?? rememberShapes(signature, graph, inputs, results)),
+      succeeded: () => void (shapes ?? context.trace ?? rememberShapes(signature, graph, inputs, results)),
     });
+    if (asked === stopGradient) context.trace?.stopGradient(results[0]!, 'asked');
     let next = 0;
     const outputs = made.map((isMade) => (isMade ? results[next++]! : null));
     for (const tape of tapes) tape.record({ signature, attributes, inputs, outputs });
     return made === wanted ? outputs : wanted.map((isWanted, position) => (isWanted ? outputs[position]! : null));
+  }
+
+  /** Runs a whole model as one step, and as one entry on the tapes. `explain` words its failure. */
+  call(callee: Callee, inputs: readonly Handle[], explain = (error: EagerError) => callee.explain(error)): Handle[] {
+    const { context, subject } = this;
+    const { model } = callee;
+    const outputs = model.outputs.map(({ dtype }) => context.hold(new Handle(dtype, this.#device)));
+    for (const [position, output] of outputs.entries()) output.shape = model.certainShapes[position];
+    new Step(context.task, this.#device, { kind: 'call', model }, inputs, outputs, {
+      explain: (error) => (subject === undefined ? explain(error) : explain(error).within(subject)),
+    });
+    const results = outputs.slice(0, callee.resultCount);
+    for (const tape of this.tapes) if (tape.follows(inputs)) tape.record({ callee, inputs, outputs: results });
+    return [...outputs];
+  }
+
+  /** What a random op or function draws from. In a trace, it follows from the key that each call is given. */
+  drawKey(ownSeed?: number): Handle {
+    const { session, trace } = this.context;
+    const key = session.draws.nextKey(ownSeed);
+    if (!trace || ownSeed !== undefined) return this.resident(key);
+    return this.apply(signatureOf('BitwiseXor'), [trace.key, key], {}, 1)[0]!;
   }
 
   resident(value: Handle | HostTensor): Handle {
@@ -139,29 +164,24 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
     attributes: GivenAttributes,
     options: EmitOptions,
   ): Handle[] {
-    if (operands.some((operand) => operand instanceof Shadow))
+    const isMeasuring = this.context.trace && (op === 'Shape' || op === 'Size');
+    const given = operands.map((operand) => {
+      if (!(operand instanceof Shadow)) return operand;
+      if (isMeasuring) return operand.handle;
       throw new Error(`A rule gave ${op} a value that it does not keep.`);
+    });
     const signature = signatureOf(op, options.opset);
-    return (this.#emitted[this.#position++] ??= this.apply(
-      signature,
-      operands as Given,
-      attributes,
-      options.outputs,
-    ) as Handle[]);
+    return (this.#emitted[this.#position++] ??= this.apply(signature, given, attributes, options.outputs) as Handle[]);
   }
 
   constant(value: HostTensor): Handle {
     return (this.#emitted[this.#position++] ??= [this.resident(value)])[0]!;
   }
 
-  dimensionsOf(value: Handle | Shadow): readonly (number | string)[] {
-    return this.shapeOf(value);
-  }
-
-  shapeOf(value: Handle | Shadow): Shape {
+  dimensionsOf(value: Handle | Shadow): Dimensions {
     const handle = handleOf(value);
-    if (!handle.shape) throw new NotYetKnown(handle, false);
-    return handle.shape;
+    if (handle.dimensions) return handle.dimensions;
+    throw handle.state === 'ready' ? unknownInTrace('the rank of a tensor') : new NotYetKnown(handle, false);
   }
 
   valuesOf(value: Handle | Shadow): number[] {

@@ -1,6 +1,7 @@
 import Denque from 'denque';
 import type { EagerError } from '../protocol/errors.js';
 import type { Device } from './devices/device.js';
+import type { Trace } from './functions/trace.js';
 import { aborted, type Step, type Task } from './task.js';
 
 export const defaultInFlightLimit = 4096;
@@ -12,6 +13,8 @@ export class Executor {
   static readonly noun = 'an executor';
   /** The failure that stopped an asynchronous executor, until it is cleared. */
   halt: EagerError | undefined;
+  /** The innermost open trace, which its commands build. */
+  trace: Trace | undefined;
   /** Called when commands have left the queue. */
   onRoom: (() => void) | undefined;
 
@@ -55,7 +58,13 @@ export class Executor {
   }
 
   /** Queued commands still finish after an executor's name is released. */
-  release(): void {}
+  release(): void {
+    while (this.trace) this.trace.close();
+  }
+
+  forget(device: Device): void {
+    this.#devices.delete(device);
+  }
 
   readonly #advance = (): void => {
     if (this.#advancing) return;

@@ -1,10 +1,11 @@
 import type { Dtype } from '../protocol/dtypes.js';
 import type { EagerError } from '../protocol/errors.js';
 import type { HostTensor, Shape } from '../protocol/tensor.js';
-import type { Device, Incarnation } from './devices/device.js';
-import type { TensorFacts } from './engine/wire.js';
+import type { Device, Incarnation, OutputFacts } from './devices/device.js';
 
 let nextId = 1;
+
+export type Dimensions = readonly (number | string)[];
 
 export interface Watcher {
   /** No command can name the tensor any more. */
@@ -19,6 +20,8 @@ export class Handle {
   static readonly noun = 'a tensor';
   readonly id = nextId++;
   shape: Shape | undefined;
+  /** In a trace, what is known in place of a shape. Equal names are equal sizes. */
+  symbolic: Dimensions | undefined;
   byteLength: number | undefined;
   /** Its values, where the server happens to know them: the sizes and axes that shapes follow from. */
   constant: HostTensor | undefined;
@@ -47,6 +50,10 @@ export class Handle {
   get state(): 'pending' | 'ready' | 'failed' {
     if (this.failure) return 'failed';
     return this.byteLength === undefined ? 'pending' : 'ready';
+  }
+
+  get dimensions(): Dimensions | undefined {
+    return this.shape ?? this.symbolic;
   }
 
   get referenced(): boolean {
@@ -83,7 +90,7 @@ export class Handle {
   }
 
   /** A borrowed tensor's bytes belong to something else, and are not counted against its session. */
-  resolve({ shape, byteLength }: TensorFacts, { borrowed = false } = {}): void {
+  resolve({ shape, byteLength }: OutputFacts, { borrowed = false } = {}): void {
     this.shape = shape;
     this.byteLength = byteLength;
     this.#ownBytes = borrowed ? 0 : byteLength;
@@ -110,4 +117,4 @@ export class Handle {
 }
 
 /** What can be told of a tensor without its values. */
-export type Summary = Pick<Handle, 'dtype' | 'shape' | 'device' | 'byteLength' | 'state' | 'failure'>;
+export type Summary = Pick<Handle, 'dtype' | 'shape' | 'dimensions' | 'device' | 'byteLength' | 'state' | 'failure'>;

@@ -1,4 +1,5 @@
 import type { Command } from '../protocol/commands.js';
+import { isRecord } from '../protocol/validate.js';
 import { isListName } from './names.js';
 import type { Waiter } from './turns.js';
 
@@ -76,7 +77,12 @@ export class NameOrder {
 /** Every field that may hold a name is read, since a needless wait does no harm. Some hold other things too. */
 function namesRead(command: Command): unknown[] {
   const fields = Object.entries(command).filter(([field]) => field !== 'type' && field !== 'op' && field !== 'id');
-  return fields.flatMap(([, value]): unknown => value);
+  return fields.flatMap(([field, value]) => (field === 'inputs' || field === 'outputs' ? listed(value) : value));
+}
+
+/** A call may give these by name. */
+function listed(value: unknown): unknown {
+  return isRecord(value) ? Object.values(value) : value;
 }
 
 type Fields = Partial<Record<'type' | 'name' | 'names' | 'outputs' | 'tape' | 'variables', unknown>>;
@@ -84,7 +90,7 @@ type Fields = Partial<Record<'type' | 'name' | 'names' | 'outputs' | 'tape' | 'v
 /** The names that a command binds, frees, or changes the meaning of. */
 function namesWritten({ type, name, names, outputs, tape, variables }: Fields): string[] {
   if (type === 'read' || type === 'describe') return [];
-  return [name, type === 'release' && names, outputs, tape, variables]
+  return [name, type === 'release' && names, listed(outputs), tape, variables]
     .flat()
     .filter((item) => typeof item === 'string');
 }

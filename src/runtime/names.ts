@@ -17,7 +17,7 @@ export interface Kind<Instance extends Resource> {
   [Symbol.hasInstance](value: unknown): boolean;
 }
 
-type Journal = Pick<Task, 'record'>;
+export type Journal = Pick<Task, 'record'>;
 
 export type Namespace = Map<string, Resource>;
 
@@ -32,6 +32,10 @@ export class Names {
   ) {}
 
   find(name: string): Resource | undefined {
+    return this.own(name);
+  }
+
+  protected own(name: string): Resource | undefined {
     return this.#namespaceOf(name).get(name);
   }
 
@@ -59,7 +63,7 @@ export class Names {
   }
 
   checkFree(name: string, replace: boolean | null | undefined): void {
-    const previous = this.find(name);
+    const previous = this.own(name);
     if (previous ? replace || previous.abandoned : this.#namespaceOf(name).size < this.limit) return;
     if (!previous) throw exhausted(`A session may hold ${this.limit} names (--max-names). Release some.`);
     throw new EagerError('ALREADY_EXISTS', `The name ${quote(name)} is in use. Release it, or set "replace": true.`, {
@@ -69,7 +73,7 @@ export class Names {
   }
 
   unbind(journal: Journal, name: string): void {
-    if (this.find(name)) this.#set(journal, name, undefined);
+    if (this.own(name)) this.#set(journal, name, undefined);
   }
 
   /** Frees the names that belong to the list. */

@@ -37,6 +37,8 @@ export class Session {
   readonly turns = new Turns();
   readonly executor: Executor;
   readonly draws: Draws;
+  /** What the weights of its functions take, in the server. */
+  functionBytes = 0;
 
   readonly #options: SessionSetup['options'];
   readonly #lists = new Set<CommandList>();
@@ -66,7 +68,7 @@ export class Session {
   }
 
   get bytes(): number {
-    return this.devices.reduce((total, { incarnation }) => total + incarnation.bytes, 0);
+    return this.devices.reduce((total, { incarnation }) => total + incarnation.bytes, this.functionBytes);
   }
 
   readonly toPublicError = (error: unknown): EagerError =>
@@ -145,6 +147,7 @@ export class Session {
     }
     for (const resource of this.namespace.values()) resource.release();
     this.namespace.clear();
+    this.executor.release();
     for (const device of this.devices) device.close();
     for (const onClose of this.#holders) onClose(reason);
   }

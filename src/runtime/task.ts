@@ -13,7 +13,7 @@ export interface Change {
 export interface StepObserver {
   /** Puts the device's error into the caller's terms. */
   explain(error: EagerError): EagerError;
-  succeeded(): void;
+  succeeded?(): void;
 }
 
 /** One piece of a command's work for a device. It keeps its inputs and outputs alive until the device has answered. */
@@ -48,7 +48,7 @@ export class Step implements DeviceStep {
     const { task } = this;
     if (outputs) {
       for (const [position, facts] of outputs.entries()) this.outputs[position]!.resolve(facts);
-      this.observer?.succeeded();
+      this.observer?.succeeded?.();
       if (this.device.incarnation.bytes > task.byteLimit && !task.error) {
         task.fail(exhausted(`The session would hold more than ${task.byteLimit} bytes (--max-session-bytes).`), this);
       }

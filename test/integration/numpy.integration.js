@@ -39,7 +39,9 @@ t.test('the server reads what NumPy writes', async (t) => {
 t.test('NumPy loads what the server writes', async (t) => {
   for (const [name, tensor] of Object.entries(tensors)) {
     await server.call('PUT', pathOf(name), tensor);
-    const { body: bytes } = await server.call('GET', pathOf(name), undefined, { headers: { accept: 'application/x-npy' } });
+    const { body: bytes } = await server.call('GET', pathOf(name), undefined, {
+      headers: { accept: 'application/x-npy' },
+    });
     writeFileSync(join(folder, 'downloaded', `${name}.npy`), bytes);
     await server.call('DELETE', pathOf(name));
   }

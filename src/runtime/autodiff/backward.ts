@@ -7,7 +7,7 @@ import { label } from '../ops/operands.js';
 import type { Term } from '../ops/term.js';
 import type { Backward, Rule, Use } from './rule.js';
 import { rules } from './rules/index.js';
-import { Tape, type Entry, type Followed } from './tape.js';
+import { Tape, type CallUse, type Entry, type Followed, type OpUse } from './tape.js';
 
 export interface Seed {
   readonly target: Followed;
@@ -34,9 +34,12 @@ export class BackwardPass {
     }
     for (const entry of reached.reverse()) {
       if (!entry.to.some((output) => output && upstream.has(output))) continue;
-      if (!rules[entry.signature.name]) throw missing(`${entry.signature.name} has no gradient.`);
+      if ('signature' in entry && !rules[entry.signature.name])
+        throw missing(`${entry.signature.name} has no gradient.`);
       this.#entries.push(entry);
-      for (const input of entry.from) if (input) upstream.add(input);
+      const behind = 'callee' in entry && entry.callee.inputsBehind(entry.to.map((output) => upstream.has(output!)));
+      for (const [position, input] of entry.from.entries())
+        if (input && (!behind || behind[position])) upstream.add(input);
     }
   }
 
@@ -50,7 +53,9 @@ export class BackwardPass {
     const accumulate = (contributions: readonly Seed[]) =>
       emitter.evaluate(() => {
         for (const { target, cotangent } of contributions) {
-          handleOf(cotangent).shape ??= target.handle.shape;
+          const handle = handleOf(cotangent);
+          handle.shape ??= target.handle.shape;
+          handle.symbolic = target.handle.symbolic ?? handle.symbolic;
           cotangents.set(target, cotangents.get(target)?.add(cotangent) ?? cotangent);
         }
       });
@@ -60,6 +65,10 @@ export class BackwardPass {
       const given = entry.to.map((output) => output && cotangents.get(output));
       if (!given.some(Boolean)) continue;
       const wanted = entry.from.map((input) => (input && this.#downstream.has(input) ? input : undefined));
+      if ('callee' in entry) {
+        await accumulate(await throughCall(emitter, entry, wanted, given));
+        continue;
+      }
       const { subject } = emitter;
       emitter.subject = `${subject}: the gradient of ${entry.signature.name}`;
       try {
@@ -73,15 +82,28 @@ export class BackwardPass {
   }
 }
 
-function missing(problem: string): EagerError {
+export function missing(problem: string): EagerError {
   return new EagerError('UNIMPLEMENTED', `${problem} Cut it off with StopGradient.`, { reason: 'GRADIENT_MISSING' });
 }
 
 type Optional<Item> = readonly (Item | undefined)[];
 
+async function throughCall(
+  emitter: EagerEmitter,
+  { callee, inputs }: CallUse,
+  wanted: Optional<Followed>,
+  cotangents: Optional<Term>,
+): Promise<Seed[]> {
+  const given = cotangents.map((cotangent) => cotangent && handleOf(cotangent));
+  const gradients = await callee.backward(emitter, inputs, wanted.map(Boolean), given);
+  return gradients.flatMap((gradient, position) =>
+    gradient ? { target: wanted[position]!, cotangent: emitter.term(gradient) } : [],
+  );
+}
+
 function differentiate(
   emitter: EagerEmitter,
-  entry: Entry,
+  entry: Entry & OpUse,
   wanted: Optional<Followed>,
   cotangents: Optional<Term>,
 ): Promise<Seed[]> | Seed[] {

@@ -1,4 +1,5 @@
 import { isFloat } from '../../protocol/dtypes.js';
+import type { EagerEmitter } from '../emitter.js';
 import type { Handle, Watcher } from '../handle.js';
 import type { Attributes } from '../ops/graph.js';
 import type { Signature } from '../ops/signatures.js';
@@ -12,6 +13,25 @@ export interface OpUse {
   readonly outputs: readonly (Handle | null)[];
 }
 
+/** A graph that a tape records as a whole. */
+export interface Differentiable {
+  /** Which inputs the chosen outputs are computed from. */
+  inputsBehind(outputs: readonly boolean[]): readonly boolean[];
+  /** Gives a gradient for each wanted input that has one. */
+  backward(
+    emitter: EagerEmitter,
+    inputs: readonly Handle[],
+    wanted: readonly boolean[],
+    cotangents: readonly (Handle | undefined)[],
+  ): Promise<(Handle | undefined)[]>;
+}
+
+export interface CallUse {
+  readonly callee: Differentiable;
+  readonly inputs: readonly Handle[];
+  readonly outputs: readonly (Handle | null)[];
+}
+
 /** A float tensor that a tape follows: a watched one, or one that a recorded op made. */
 export interface Followed {
   readonly handle: Handle;
@@ -21,7 +41,9 @@ export interface Followed {
   consumers: number;
 }
 
-export interface Entry extends OpUse {
+export type Entry = (OpUse | CallUse) & Links;
+
+interface Links {
   /** What the tape followed of the inputs when the op ran, since watching is not retroactive. */
   readonly from: readonly (Followed | undefined)[];
   readonly to: (Followed | undefined)[];
@@ -82,10 +104,11 @@ export class Tape implements Watcher {
     return this.recording && operands.some((operand) => this.#followed.has(operand as Handle));
   }
 
-  record(use: OpUse): void {
+  record(use: OpUse | CallUse): void {
     if (!use.outputs.some((output) => output && isFloat(output.dtype))) return;
     const from = use.inputs.map((input) => (input ? this.#followed.get(input) : undefined));
-    const entry: Entry = { ...use, from, to: [], kept: keptBy(rules[use.signature.name]?.keeps, use, from) };
+    const keeps = 'callee' in use ? 'inputs' : rules[use.signature.name]?.keeps;
+    const entry: Entry = { ...use, from, to: [], kept: keptBy(keeps, use, from) };
     for (const followed of from) if (followed) followed.consumers++;
     for (const handle of entry.kept) handle.pin();
     for (const handle of use.outputs) {
@@ -131,7 +154,7 @@ export class Tape implements Watcher {
   }
 }
 
-function keptBy(keeps: Keeps | undefined, { inputs, outputs }: OpUse, from: Entry['from']): Set<Handle> {
+function keptBy(keeps: Keeps | undefined, { inputs, outputs }: OpUse | CallUse, from: Entry['from']): Set<Handle> {
   const kept = new Set<Handle>();
   if (keeps === undefined) return kept;
   for (const [position, input] of inputs.entries()) {

@@ -1,7 +1,7 @@
 /** What a command's handler may use. */
 import type { Command, CommandType, Result } from '../../protocol/commands.js';
 import { storage } from '../../protocol/dtypes.js';
-import { exhausted, invalid, within, type EagerError } from '../../protocol/errors.js';
+import { exhausted, invalid, within, EagerError } from '../../protocol/errors.js';
 import { maximumJsonReplyBytes, maximumRank } from '../../protocol/limits.js';
 import type { Encoding, Operand, TensorOutput } from '../../protocol/schemas.js';
 import { decodeTensor, encodeTensor, jsonLengthOf } from '../../protocol/tensor-json.js';
@@ -14,11 +14,14 @@ import {
   type Shape,
 } from '../../protocol/tensor.js';
 import { isNonFinite } from '../../protocol/values.js';
+import type { Tape } from '../autodiff/tape.js';
 import { findDevice } from '../devices/device-names.js';
 import type { Device } from '../devices/device.js';
 import { Executor } from '../executor.js';
+import { TraceNames } from '../functions/trace-names.js';
+import { Trace } from '../functions/trace.js';
 import { Handle } from '../handle.js';
-import { Names } from '../names.js';
+import { isListName, Names, type Resource } from '../names.js';
 import { isBare, type Bare } from '../ops/operands.js';
 import type { Session } from '../session.js';
 import { aborted, Step, type Task } from '../task.js';
@@ -50,6 +53,7 @@ export type Handlers<Types extends CommandType> = { [Type in Types]: Handler<Typ
 /** What the commands of one list share. */
 export class ListContext {
   readonly names: Names;
+  #traceNames: Map<Trace, TraceNames> | undefined;
   #jsonBytes = 0;
   #binaryBytes = 0;
 
@@ -62,7 +66,26 @@ export class ListContext {
   }
 
   for(task: Task, executor: Executor, halt: EagerError | undefined): Context {
-    return new Context(this, task, executor, halt);
+    return new Context(this, task, executor, halt, executor.trace, []);
+  }
+
+  namesIn(trace: Trace | undefined): Names {
+    if (!trace) return this.names;
+    let names = (this.#traceNames ??= new Map<Trace, TraceNames>()).get(trace);
+    if (!names) {
+      names = new TraceNames(trace, this.namesIn(trace.parent), this.session.limits.names);
+      this.#traceNames.set(trace, names);
+    }
+    return names;
+  }
+
+  /** Frees what belongs to the list, which includes an unfinished trace whose name does. */
+  end(): void {
+    this.names.end();
+    for (const [trace, names] of this.#traceNames ?? []) {
+      names.end();
+      if (isListName(trace.functionName)) trace.close();
+    }
   }
 
   executorNamed(name: string): Executor {
@@ -89,7 +112,7 @@ export class ListContext {
 export class Context {
   readonly session: Session;
   readonly names: Names;
-  readonly #held: Handle[] = [];
+  readonly tapes: Set<Tape>;
 
   constructor(
     readonly shared: ListContext,
@@ -97,33 +120,49 @@ export class Context {
     readonly executor: Executor,
     /** The failure that had halted the executor when the command's turn came. */
     readonly halt: EagerError | undefined,
+    /** Where its ops go, when they are not to run. */
+    readonly trace: Trace | undefined,
+    private readonly held: Resource[],
   ) {
     this.session = shared.session;
-    this.names = shared.names;
+    this.names = shared.namesIn(trace);
+    this.tapes = trace?.tapes ?? shared.session.tapes;
+  }
+
+  /** The same command, as if it were in another trace or in none. */
+  in(trace: Trace | undefined): Context {
+    return trace === this.trace
+      ? this
+      : new Context(this.shared, this.task, this.executor, this.halt, trace, this.held);
   }
 
   device(name: string | null | undefined): Device {
-    return name == null ? this.session.devices[0] : findDevice(this.session.devices, name);
+    const device = name == null ? this.session.devices[0] : findDevice(this.session.devices, name);
+    return this.trace ?? device;
+  }
+
+  tensor(name: string): Handle {
+    const resource = this.names.find(name);
+    return resource instanceof Variable ? this.valueOf(resource) : this.hold(this.names.get(name, Handle));
   }
 
   /** A variable stands for its value at this point, and every open tape watches that. */
-  tensor(name: string): Handle {
-    const variable = this.names.find(name);
-    if (!(variable instanceof Variable)) return this.hold(this.names.get(name, Handle));
+  valueOf(variable: Variable): Handle {
     const value = this.hold(variable.read());
-    for (const tape of this.session.tapes) if (tape.recording) tape.watch(value, variable.identity);
+    for (const tape of this.tapes) if (tape.recording) tape.watch(value, variable.identity);
     return value;
   }
 
-  /** Keeps a tensor within reach until the handler has returned. */
-  hold(handle: Handle): Handle {
-    this.#held.push(handle.claim());
-    return handle;
+  /** Keeps a tensor or a function within reach until the handler has returned. */
+  hold<Held extends Resource & { claim(): unknown }>(resource: Held): Held {
+    resource.claim();
+    this.held.push(resource);
+    return resource;
   }
 
   end(): void {
     this.task.wakeHandler = undefined;
-    for (const handle of this.#held) handle.release();
+    for (const resource of this.held) resource.release();
   }
 
   operand(operand: Operand): Handle | HostTensor | Bare {
@@ -148,10 +187,19 @@ export class Context {
     return this.hold(handle);
   }
 
+  checkEncoding(encoding: Encoding): void {
+    if (encoding === 'bytes' && !this.shared.options.binary) {
+      throw invalid('The "bytes" encoding needs the WebSocket. Use "base64", or a GET with an Accept header.');
+    }
+  }
+
   /** Queues a read. The returned function gives the values, once the command's steps have run. */
   read(handle: Handle, encoding: Encoding): () => TensorOutput {
-    if (encoding === 'bytes' && !this.shared.options.binary) {
-      throw invalid('The "bytes" encoding needs the WebSocket. Use "base64", or GET the tensor with an Accept header.');
+    this.checkEncoding(encoding);
+    if (handle.device instanceof Trace) {
+      const message =
+        'A tensor in a trace has no value to read. Make it an output in trace.end, and call the function.';
+      throw new EagerError('FAILED_PRECONDITION', message);
     }
     this.task.waits = true;
     const { dtype, shape } = handle;
@@ -178,9 +226,18 @@ export class Context {
     };
   }
 
-  /** Runs `check` now if these shapes are known, and otherwise once the command's steps, which use them, have run. */
+  /**
+   * Runs `check` now if these shapes are known, and otherwise once the command's steps, which use them, have run. What
+   * is still not known then is in a trace, and is left to the call.
+   */
   checkShapes(handles: readonly (Handle | undefined)[], subject: string, check: () => void): void {
-    if (handles.every((handle) => !handle || handle.shape)) return check();
+    const areKnown = (): boolean => handles.every((handle) => !handle || handle.shape);
+    if (areKnown()) return check();
+    this.checkLater(subject, () => (areKnown() ? check() : undefined));
+  }
+
+  /** Runs `check` once the command's steps have run. */
+  checkLater(subject: string, check: () => void): void {
     (this.task.checks ??= []).push(() => {
       try {
         check();
@@ -202,6 +259,17 @@ export class Context {
     if (task.error) throw task.error;
   }
 
+  /** Waits for work that is no step, and stops waiting if the command is dropped. */
+  async waitFor<Value>(work: Promise<Value>): Promise<Value> {
+    let isDone = false;
+    const done = Promise.allSettled([work]).then(() => (isDone = true));
+    await this.until(
+      () => isDone,
+      (wake) => void done.then(wake),
+    );
+    return work;
+  }
+
   /** Waits for a tensor to be computed, and throws if it was not. */
   async untilReady(handle: Handle): Promise<void> {
     await this.until(
@@ -213,7 +281,7 @@ export class Context {
 
   /** Waits for the operands that other executors are still making. */
   async untilOperandsReady(): Promise<void> {
-    for (const handle of this.#held) if (handle.state === 'pending') await this.untilReady(handle);
+    for (const held of this.held) if (held instanceof Handle && held.state === 'pending') await this.untilReady(held);
   }
 
   /** Waits until everything before this command has succeeded, and so have its own steps so far. */

@@ -11,8 +11,8 @@ export const executorHandlers: Handlers<'sync' | 'executor.create' | 'executor.c
     };
   },
 
-  'executor.create'(command, { session, names, task }) {
-    names.bind(task, command.name, session.newExecutor(command), command.replace);
+  'executor.create'(command, { session, shared, task }) {
+    shared.names.bind(task, command.name, session.newExecutor(command), command.replace);
     return () => ({});
   },
 

@@ -1,11 +1,14 @@
 import type { Command, CommandType } from '../../protocol/commands.js';
 import { assignmentHandlers } from './assignments.js';
+import { callHandlers } from './call.js';
 import type { Context, Handler, Handlers, Report } from './context.js';
 import { executorHandlers } from './executors.js';
+import { functionHandlers } from './functions.js';
 import { opHandlers } from './op.js';
 import { optimizerHandlers } from './optimizers.js';
 import { tapeHandlers } from './tapes.js';
 import { tensorHandlers } from './tensors.js';
+import { traceHandlers } from './traces.js';
 import { variableHandlers } from './variables.js';
 
 const handlers: Handlers<CommandType> = {
@@ -16,6 +19,9 @@ const handlers: Handlers<CommandType> = {
   ...assignmentHandlers,
   ...optimizerHandlers,
   ...tapeHandlers,
+  ...traceHandlers,
+  ...callHandlers,
+  ...functionHandlers,
 };
 
 export function handle(command: Command, context: Context): Report | Promise<Report> {

@@ -3,12 +3,15 @@ import { EagerEmitter } from '../emitter.js';
 import { label } from '../ops/operands.js';
 import { parameterAt, signatureOf } from '../ops/signatures.js';
 import { checkSupported } from '../ops/support.js';
+import { isControlFlow } from '../ops/traits.js';
 import type { Handlers } from './context.js';
+import { runControlFlow } from './control-flow.js';
 import { deliver } from './outputs.js';
 
 export const opHandlers: Handlers<'op'> = {
   op(command, context) {
     const signature = signatureOf(command.op, command.opset ?? undefined);
+    if (isControlFlow(signature)) return runControlFlow(signature, command, context);
     try {
       checkSupported(signature);
       context.compute();

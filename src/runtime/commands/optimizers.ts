@@ -5,6 +5,7 @@ import { maximumNameLength } from '../../protocol/limits.js';
 import { elementCount, formatShape, sameShape, type Shape } from '../../protocol/tensor.js';
 import { widened } from '../autodiff/rules/widened.js';
 import { EagerEmitter, handleOf } from '../emitter.js';
+import { StandIn } from '../functions/stand-in.js';
 import type { Handle } from '../handle.js';
 import { isBare, tensorFromBare } from '../ops/operands.js';
 import { clipByNorm, optimizerFor, withRowsOf } from '../variables/optimizers.js';
@@ -42,8 +43,7 @@ async function step(command: Command<'optimizer.step'>, context: Context, emitte
   // Shared state cannot be taken back, so it is made only for a step that will be taken.
   if (optimizer.slots.length > 0) await checkSharedGradients(parameters, context);
   for (const parameter of parameters) {
-    for (const slot of optimizer.slots)
-      parameter.state.push(await stateOf(parameter, slot, command.state, context, emitter));
+    for (const slot of optimizer.slots) parameter.state.push(await stateOf(parameter, slot, command.state, context));
   }
 
   await withLocks(
@@ -151,12 +151,13 @@ function expectShape(what: string, name: string, found: Shape, expected: Shape):
 
 /** Finds a slot's variable or makes it. A shared weight's goes by its shared name, so that every session finds the same. */
 async function stateOf(
-  { name: own, variable }: Parameter,
+  { name: own, variable: given }: Parameter,
   slot: string,
   prefix: string | null | undefined,
-  context: Context,
-  emitter: EagerEmitter,
+  caller: Context,
 ): Promise<Variable> {
+  // State outlasts a trace, and so is made outside it.
+  const [variable, context] = [given instanceof StandIn ? given.real : given, caller.in(undefined)];
   if (prefix == null)
     throw invalid('This optimiser keeps state, so it needs "state": a prefix for the names of its variables.');
   const { names, session, task } = context;
@@ -179,6 +180,7 @@ async function stateOf(
         registry.create(name, declared!, { dtype, shape, data: new storage[dtype](elementCount(shape)) });
       state = new SharedVariable(value, variable.device);
     } else {
+      const emitter = new EagerEmitter(context, { tapes: [], subject });
       const weight = emitter.term(context.hold(variable.read()));
       const zeros = await emitter.evaluate(() => weight.constant(0, dtype).expand(shapeFor(weight.fixedShape)));
       state = new PrivateVariable(handleOf(zeros), declared);
@@ -191,5 +193,5 @@ async function stateOf(
     throw new EagerError('FAILED_PRECONDITION', `The state ${quote(name)} must be ${expected}. Use another prefix.`);
   }
   if (isShared) variable.value.dependents.add((state as SharedVariable).value);
-  return state;
+  return caller.trace?.standIn(state, name) ?? state;
 }

@@ -15,7 +15,7 @@ import { deliver } from './outputs.js';
 
 export const tapeHandlers: Handlers<'tape.start' | 'tape.watch' | 'tape.stop' | 'tape.gradient'> = {
   'tape.start'({ name, watch: watched, persistent, replace }, context) {
-    const tape = new Tape(persistent ?? false, context.session.tapes);
+    const tape = new Tape(persistent ?? false, context.tapes);
     context.names.bind(context.task, name, tape, replace);
     return watch(tape, watched ?? [], context);
   },

@@ -3,13 +3,14 @@ import { invalid, quote, within } from '../../protocol/errors.js';
 import type { HandleOutput, Operand } from '../../protocol/schemas.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { EagerEmitter } from '../emitter.js';
+import { publicShape } from '../functions/symbols.js';
 import type { Handle, Summary } from '../handle.js';
 import { isBare, tensorFromBare } from '../ops/operands.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
 
-export function describeHandle(name: string | undefined, { dtype, shape, device }: Summary): HandleOutput {
-  return { name, dtype, shape, device: device.name };
+export function describeHandle(name: string | undefined, { dtype, shape, dimensions, device }: Summary): HandleOutput {
+  return { name, dtype, shape: shape ?? publicShape(dimensions), device: device.name };
 }
 
 export function valueOf(context: Context, operand: Operand, dtype: Dtype | null | undefined): Handle | HostTensor {
@@ -39,6 +40,7 @@ export const tensorHandlers: Handlers<'put' | 'read' | 'describe' | 'release'> =
   describe({ name }, context) {
     const resource = context.names.find(name);
     const handle = resource instanceof Variable ? resource.summary : context.tensor(name);
+    if (context.trace) context.task.waits = true;
     return () => ({
       ...describeHandle(name, handle),
       backingDevice: handle.device.name,

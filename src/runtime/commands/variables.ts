@@ -17,6 +17,11 @@ export const variableHandlers: Handlers<'variable.create'> = {
     const subject = `variable.create ${quote(name)}`;
     try {
       context.compute();
+      if (context.trace)
+        throw new EagerError(
+          'FAILED_PRECONDITION',
+          'A trace uses variables, but makes none. Create it before trace.start.',
+        );
       context.names.checkFree(name, replace);
       const [variable, created] =
         shared == null ? [createPrivate(command, context, subject), true] : await attach(shared, command, context);

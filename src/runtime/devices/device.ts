@@ -1,15 +1,34 @@
 import type { EagerError } from '../../protocol/errors.js';
-import type { HostTensor } from '../../protocol/tensor.js';
-import type { TensorFacts } from '../engine/wire.js';
+import type { HostTensor, Shape } from '../../protocol/tensor.js';
+import type { Inferred } from '../engine/wire.js';
+import type { Model } from '../functions/model.js';
 import type { Graph } from '../ops/graph.js';
 import type { SharedValue } from '../variables/shared.js';
 
-export type Work = { kind: 'put'; value: HostTensor } | { kind: 'run'; graph: Graph } | { kind: 'read' };
+export type Work =
+  | { kind: 'put'; value: HostTensor }
+  | { kind: 'run'; graph: Graph }
+  | { kind: 'call'; model: Model }
+  | { kind: 'read' }
+  | Question;
+
+/** Work that involves no tensor, and whose failure stops nothing else. Both kinds infer a model's outputs. */
+export type Question =
+  | { kind: 'compile'; model: Model }
+  /** Also evaluates a model that has no inputs, if its one output has no more elements than `upTo`. */
+  | { kind: 'inspect'; bytes: Uint8Array; upTo: number };
+
+export interface OutputFacts {
+  /** Only a trace may not know it. */
+  shape: Shape | undefined;
+  byteLength: number;
+}
 
 /** With none of these, the work was dropped. */
 export interface Outcome {
-  outputs?: readonly TensorFacts[] | undefined;
+  outputs?: readonly OutputFacts[] | undefined;
   value?: HostTensor | undefined;
+  inferred?: readonly Inferred[] | undefined;
   error?: EagerError | undefined;
 }
 
@@ -42,7 +61,7 @@ export interface Device {
   readonly incarnation: Incarnation;
   /**
    * Steps in one lane run in order, so one may use the outputs of another that has not finished. Lanes take turns.
-   * Once a put or a run has failed, the lane's later ones are dropped until `cancel`.
+   * Once a put, a run or a call has failed, the lane's later ones are dropped until `cancel`.
    */
   submit(lane: number, step: DeviceStep): void;
   /** Drops the lane's steps that have not started. */
@@ -54,4 +73,15 @@ export interface Device {
   /** No unfinished step may use or make the tensor. */
   free(id: number, byteLength: number): void;
   close(): void;
+}
+
+/** No executor has this lane. */
+const questionLane = 0;
+
+export function ask(device: Device, work: Question): Promise<Outcome & { inferred: readonly Inferred[] }> {
+  return new Promise((resolve, reject) => {
+    const finish = ({ inferred, value, error }: Outcome) =>
+      error ? reject(error) : resolve({ inferred: inferred!, value });
+    device.submit(questionLane, { work, inputs: [], outputs: [], finish });
+  });
 }

@@ -11,6 +11,7 @@ import type { EngineSettings } from '../engine/programs.js';
 import * as wire from '../engine/wire.js';
 import type { Graph } from '../ops/graph.js';
 import type { DeviceStep } from './device.js';
+import { asTensor, LoadedModels } from './loaded-models.js';
 import { Replicas } from './replicas.js';
 
 export interface EngineOptions extends EngineSettings {
@@ -39,6 +40,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
 
   readonly #child: ChildProcess;
   readonly #requests: wire.MessageWriter<wire.Request>;
+  readonly #models: LoadedModels;
   readonly #steps = new Map<number, DeviceStep>();
   /** The graphs that the engine has been given numbers for in this batch. */
   readonly #graphNumbers = new Map<Graph, number>();
@@ -80,6 +82,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     for (const pipe of [requestPipe, replyPipe]) pipe?.on('error', () => this.#child.kill('SIGKILL'));
     this.#requests = new wire.MessageWriter((bytes) => requestPipe?.write(bytes));
     this.replicas = new Replicas(this.#requests, () => this.#flushSoon());
+    this.#models = new LoadedModels(this.#requests, () => this.#flushSoon());
 
     this.#watchdog = setInterval(() => setImmediate(() => this.#watch()), Math.min(opTimeoutSeconds * 100, 1000));
     this.#freeTimer = setTimeout(() => this.#flush(), freeDelayMilliseconds);
@@ -94,21 +97,12 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   }
 
   submit(lane: number, step: DeviceStep): void {
-    const { work } = step;
     const id = this.#nextStepId++;
     if (this.#steps.size === 0) this.#lastSign = performance.now();
     this.#steps.set(id, step);
     // Frees go first, so that a step can reuse their memory.
     if (this.#requests.size === 0) this.#addFrees();
-    if (work.kind === 'put') {
-      const output = step.outputs[0]!.id;
-      this.#requests.addWithTensor(work.value, (tensor) => ({ kind: 'put', id, lane, output, tensor }));
-    } else if (work.kind === 'run') {
-      const [inputs, outputs] = [step.inputs.map(idOf), step.outputs.map(idOf)];
-      this.#requests.add({ kind: 'run', id, lane, graph: this.#numberOf(work.graph), inputs, outputs });
-    } else {
-      this.#requests.add({ kind: 'read', id, lane, input: step.inputs[0]!.id });
-    }
+    this.#addStep(id, lane, step);
     if (this.#requests.size >= batchSize) this.#flush();
     else this.#flushSoon();
   }
@@ -125,6 +119,40 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
 
   stop(): void {
     this.#die('The engine was stopped.');
+  }
+
+  #addStep(id: number, lane: number, { work, inputs, outputs }: DeviceStep): void {
+    const requests = this.#requests;
+    switch (work.kind) {
+      case 'put':
+        return requests.addWithTensor(work.value, (tensor) => ({
+          kind: 'put',
+          id,
+          lane,
+          output: outputs[0]!.id,
+          tensor,
+        }));
+      case 'run': {
+        const graph = this.#numberOf(work.graph);
+        return requests.add({ kind: 'run', id, lane, graph, inputs: inputs.map(idOf), outputs: outputs.map(idOf) });
+      }
+      case 'call': {
+        const model = this.#models.numberOf(work.model);
+        return requests.add({ kind: 'call', id, lane, model, inputs: inputs.map(idOf), outputs: outputs.map(idOf) });
+      }
+      case 'read':
+        return requests.add({ kind: 'read', id, lane, input: inputs[0]!.id });
+      case 'compile':
+        return requests.add({ kind: 'compile', id, lane, model: this.#models.numberOf(work.model) });
+      case 'inspect':
+        return requests.addWithTensor(asTensor(work.bytes), (model) => ({
+          kind: 'inspect',
+          id,
+          lane,
+          model,
+          upTo: work.upTo,
+        }));
+    }
   }
 
   #numberOf(graph: Graph): number {
@@ -162,7 +190,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   }
 
   #receive(replies: wire.Reply[], payload: Buffer): void {
-    for (const { id, starting, outputs, tensor, error } of replies) {
+    for (const { id, starting, outputs, tensor, inferred, error } of replies) {
       if (!this.alive) return;
       if (starting) {
         this.#announced = id;
@@ -177,6 +205,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
       this.#steps.delete(id);
       step.finish({
         outputs,
+        inferred,
         value: tensor && wire.tensorFromWire(tensor, payload),
         error: error && EagerError.fromBody(error),
       });
@@ -195,6 +224,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     if (!this.alive) return;
     this.alive = false;
     this.replicas.close();
+    this.#models.close();
     clearInterval(this.#watchdog);
     clearTimeout(this.#freeTimer);
     this.#child.kill('SIGKILL');

@@ -86,13 +86,17 @@ const guards: Readonly<Record<string, Guard>> = {
   },
 };
 
-export function guard(node: Node, inputs: Inputs): void {
+/** The binding passes strings as C strings in UTF-8, so it would cut or mend these without a word. */
+export function guardStrings(inputs: Inputs): void {
   for (const input of inputs) {
-    // The binding passes strings as C strings in UTF-8, so it would cut or mend these without a word.
     if (Array.isArray(input?.data) && input.data.some((text) => text.includes('\0') || !text.isWellFormed())) {
       throw invalid('An operator cannot take a string that holds a NUL character or half of a surrogate pair.');
     }
   }
+}
+
+export function guard(node: Node, inputs: Inputs): void {
+  guardStrings(inputs);
   for (const name of countAttributes) {
     const count = node.attributes[name] as number | undefined;
     if (count !== undefined && !(count >= 0 && count < 2 ** 31))

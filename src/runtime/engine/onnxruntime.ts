@@ -7,6 +7,7 @@ import { env } from 'onnxruntime-node';
 import { binding, initOrt, type Binding } from 'onnxruntime-node/dist/binding.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { translateError } from './runtime-errors.js';
+import type { Inferred } from './wire.js';
 
 type Feeds = Parameters<Binding.InferenceSession['run']>[0];
 
@@ -14,6 +15,23 @@ type Feeds = Parameters<Binding.InferenceSession['run']>[0];
 env.logLevel = 'fatal';
 const fatalOnly = 4;
 const runOptions = { logSeverityLevel: fatalOnly } as const;
+
+const settings = {
+  op: {
+    // An arena keeps its peak for as long as its kernel stays in the cache.
+    enableCpuMemArena: false,
+    enableMemPattern: false,
+    // Constant folding would run the very op whose size is still being checked.
+    graphOptimizationLevel: 'disabled',
+    // Each kernel has its own threads, and spinning ones take the cores from the next kernel.
+    extra: { session: { intra_op: { allow_spinning: '0' } } },
+  },
+  function: {
+    graphOptimizationLevel: 'all',
+    // Threads stay awake from node to node, and sleep as soon as the run ends.
+    extra: { session: { force_spinning_stop: '1' } },
+  },
+} as const;
 
 export class CompiledModel {
   readonly #inputNames: string[];
@@ -26,20 +44,14 @@ export class CompiledModel {
     this.#fetches = Object.fromEntries(this.#outputNames.map((name) => [name, null]));
   }
 
-  static async load(model: Uint8Array, threads: number): Promise<CompiledModel> {
+  static async load(model: Uint8Array, threads: number, use: keyof typeof settings = 'op'): Promise<CompiledModel> {
     initOrt();
     const session = new binding.InferenceSession();
     try {
       await session.loadModel(model.buffer as ArrayBuffer, model.byteOffset, model.byteLength, {
+        ...settings[use],
         intraOpNumThreads: threads,
-        // An arena keeps its peak for as long as its kernel stays in the cache.
-        enableCpuMemArena: false,
-        enableMemPattern: false,
-        // Constant folding would run the very op whose size is still being checked.
-        graphOptimizationLevel: 'disabled',
         logSeverityLevel: fatalOnly,
-        // Each kernel has its own threads, and spinning ones take the cores from the next kernel.
-        extra: { session: { intra_op: { allow_spinning: '0' } } },
       });
     } catch (error) {
       throw translateError(error);
@@ -47,9 +59,11 @@ export class CompiledModel {
     return new CompiledModel(session);
   }
 
-  /** The shapes that ONNX's inference found, with -1 for a size that it could not tell. */
-  get outputShapes(): number[][] {
-    return this.session.outputMetadata.map(({ shape }) => shape);
+  get inferred(): Inferred[] {
+    return this.session.outputMetadata.map(({ isTensor, type, shape, symbolicDimensions }) => ({
+      elementType: isTensor ? type : 0,
+      sizes: isTensor ? shape.map((size, axis) => (size < 0 ? symbolicDimensions[axis] || null : size)) : [],
+    }));
   }
 
   run(inputs: readonly HostTensor[]): HostTensor[] {

@@ -104,7 +104,7 @@ export class OutputSizer {
   async #load(inputs: readonly HostTensor[], key: string): Promise<Shape[]> {
     const declarations = inputs.map((input, position) => (this.holdsSizes(input, position) ? input : input.shape));
     const model = await CompiledModel.load(encodeModel(this.lowered, declarations), 1);
-    const shapes = model.outputShapes.map((shape) => shape.map((size) => (size < 0 ? 1 : size)));
+    const shapes = model.inferred.map(({ sizes }) => sizes.map((size) => (typeof size === 'number' ? size : 1)));
     model.dispose();
     this.#inferred!.set(key, shapes);
     return shapes;

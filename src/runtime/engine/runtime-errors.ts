@@ -25,17 +25,25 @@ const clutter: readonly [RegExp, string][] = [
   [/\s+/g, ' '],
 ];
 
+const missingKernel =
+  /Could not find an implementation|NOT_IMPLEMENTED|not (yet )?implemented|not supported|Tensor type mismatch|not a registered|No Op registered/i;
+const nodeName = /Name:'(?<name>.*?)' Status Message|Node ?\((?<loading>[^)]+)\) Op |node with name '(?<missing>.*?)'/s;
+
+/** The error's subject is the node that failed, where ONNX Runtime says which. */
 export function translateError(error: unknown): EagerError {
   const raw = (error instanceof Error ? error.message : String(error)).slice(0, 8 * longestMessage);
+  const { code, message, reason } = classify(raw);
+  return new EagerError(code, message, { reason, subject: nodeName.exec(raw)?.slice(1).find(Boolean) });
+}
+
+function classify(raw: string): EagerError {
   if (/bad_alloc|Failed to allocate|allocation failed|Integer overflow|size overflow|length_error/i.test(raw)) {
     return exhausted('The result is too large to allocate.');
   }
   const cleaned = clutter.reduce((text, [pattern, replacement]) => text.replace(pattern, replacement), raw).trim();
   const sentence = cleaned === '' ? 'ONNX Runtime refused these inputs' : cleaned.slice(0, longestMessage);
   const message = /[.!?]$/.test(sentence) ? sentence : `${sentence}.`;
-  return /Could not find an implementation|NOT_IMPLEMENTED|not (yet )?implemented|not supported|Tensor type mismatch/i.test(
-    raw,
-  )
+  return missingKernel.test(raw)
     ? new EagerError('UNIMPLEMENTED', message, { reason: 'KERNEL_MISSING' })
     : invalid(message);
 }

@@ -5,6 +5,7 @@
 import { largeBytes } from '../../protocol/discard.js';
 import type { Dtype } from '../../protocol/dtypes.js';
 import type { ErrorBody } from '../../protocol/errors.js';
+import type { Dimension } from '../../protocol/ports.js';
 import { bytesOf, viewAs, type HostTensor, type Shape } from '../../protocol/tensor.js';
 
 export interface WireTensor {
@@ -19,17 +20,31 @@ export interface TensorFacts {
   byteLength: number;
 }
 
+/** What ONNX's inference found of a value. A scalar and an unknown rank both have no sizes. */
+export interface Inferred {
+  /** ONNX's number for its dtype, and 0 when it is no tensor. */
+  elementType: number;
+  sizes: Dimension[];
+}
+
 /** Steps in one lane run in order, and lanes take turns. The engine answers every step exactly once. */
 export type StepRequest = { id: number; lane: number } & (
   | { kind: 'put'; output: number; tensor: WireTensor }
   | { kind: 'run'; graph: number; inputs: readonly number[]; outputs: readonly number[] }
   | { kind: 'read'; input: number }
+  | { kind: 'call'; model: number; inputs: readonly number[]; outputs: readonly number[] }
+  | { kind: 'compile'; model: number }
+  /** Infers a model's outputs. A model with no inputs is also run, if its one output has no more elements than `upTo`. */
+  | { kind: 'inspect'; model: WireTensor; upTo: number }
 );
 
 export type Request =
   | StepRequest
   /** Numbers a graph for the steps that follow. Those before it keep the graph that the number stood for then. */
   | { kind: 'graph'; number: number; text: string }
+  /** The same for a model, whose number stands for it until it is dropped. */
+  | { kind: 'model'; number: number; bytes: WireTensor; serial: boolean }
+  | { kind: 'drop'; model: number }
   | { kind: 'free'; tensors: number[] }
   /** These three take effect on arrival, and keep the replicas of shared values, whose ids are negative. */
   | { kind: 'store'; output: number; tensor: WireTensor }
@@ -45,6 +60,7 @@ export interface Reply {
   starting?: true;
   outputs?: TensorFacts[];
   tensor?: WireTensor;
+  inferred?: Inferred[];
   error?: ErrorBody;
 }
 

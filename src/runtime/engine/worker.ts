@@ -3,9 +3,17 @@ import { setImmediate } from 'node:timers/promises';
 import Denque from 'denque';
 import { publicError } from '../../protocol/errors.js';
 import { byteLengthOf, type HostTensor } from '../../protocol/tensor.js';
+import { inspect, ResidentModel } from './models.js';
 import { Programs, type EngineSettings } from './programs.js';
 import { TensorStore } from './store.js';
-import { tensorFromWire, type MessageWriter, type Reply, type Request, type StepRequest } from './wire.js';
+import {
+  tensorFromWire,
+  type MessageWriter,
+  type Reply,
+  type Request,
+  type StepRequest,
+  type WireTensor,
+} from './wire.js';
 
 /** How long the engine works before it reports progress and looks for frees and cancellations. */
 const sliceMilliseconds = 1;
@@ -17,12 +25,14 @@ interface Step {
   request: StepRequest;
   payload: Buffer;
   graphText: string | undefined;
+  model: ResidentModel | undefined;
 }
 
 export class Worker {
   readonly #tensors = new TensorStore();
   readonly #programs: Programs;
   readonly #graphTexts: string[] = [];
+  readonly #models = new Map<number, ResidentModel>();
   readonly #lanes = new Map<number, Denque<Step>>();
   /** Lanes in which a step failed. What follows it there must not run, however soon it came. */
   readonly #halted = new Set<number>();
@@ -33,13 +43,10 @@ export class Worker {
   #pollUntil = 0;
 
   constructor(
-    settings: EngineSettings,
+    private readonly settings: EngineSettings,
     private readonly replies: MessageWriter<Reply>,
   ) {
-    this.#programs = new Programs(settings, () => {
-      if (this.#lanes.size > 1) replies.add({ id: this.#runningId, starting: true });
-      replies.flush();
-    });
+    this.#programs = new Programs(settings, () => this.#beforeSlowWork());
   }
 
   receive(requests: Request[], payload: Buffer): void {
@@ -93,6 +100,13 @@ export class Worker {
     switch (request.kind) {
       case 'graph':
         return void (this.#graphTexts[request.number] = request.text);
+      case 'model': {
+        const settings = request.serial ? { ...this.settings, threads: 1 } : this.settings;
+        return void this.#models.set(request.number, new ResidentModel(bytesIn(request.bytes, payload), settings));
+      }
+      case 'drop':
+        this.#models.get(request.model)!.release();
+        return void this.#models.delete(request.model);
       case 'free':
         return request.tensors.forEach((id) => tensors.free(id));
       case 'cancel':
@@ -111,29 +125,36 @@ export class Worker {
   #enqueue(request: StepRequest, payload: Buffer): void {
     let steps = this.#lanes.get(request.lane);
     if (!steps) this.#lanes.set(request.lane, (steps = new Denque()));
-    steps.push({ request, payload, graphText: request.kind === 'run' ? this.#graphTexts[request.graph] : undefined });
+    const graphText = request.kind === 'run' ? this.#graphTexts[request.graph] : undefined;
+    const hasModel = request.kind === 'call' || request.kind === 'compile';
+    steps.push({ request, payload, graphText, model: hasModel ? this.#models.get(request.model)!.claim() : undefined });
   }
 
   #cancel(lane: number, spareReads: boolean): void {
     const steps = this.#lanes.get(lane)?.toArray() ?? [];
     this.#lanes.delete(lane);
     this.#halted.delete(lane);
-    for (const { request, payload } of steps) {
+    for (const { request, payload, model } of steps) {
+      model?.release();
       if (request.kind === 'read' && spareReads) this.#enqueue(request, payload);
       else this.replies.add({ id: request.id });
     }
   }
 
-  #run({ request, payload, graphText }: Step): Promise<void> | void {
+  #run(step: Step): Promise<void> | void {
+    const { request, payload, graphText, model } = step;
     const { id, lane } = request;
     this.#runningId = id;
     try {
       if (request.kind === 'read') return this.#read(id, request.input);
-      if (this.#halted.has(lane)) return this.replies.add({ id });
+      if (this.#halted.has(lane)) {
+        model?.release();
+        return this.replies.add({ id });
+      }
       if (request.kind === 'put') return this.#keep(id, [request.output], [tensorFromWire(request.tensor, payload)]);
+      if (request.kind !== 'run') return this.#runModel(step);
 
-      const inputs = request.inputs.map((input) => this.#tensors.get(input)!);
-      const outputs = this.#programs.run(graphText!, inputs);
+      const outputs = this.#programs.run(graphText!, this.#tensorsOf(request.inputs));
       if (!(outputs instanceof Promise)) return this.#keep(id, request.outputs, outputs);
       return outputs.then(
         (tensors) => this.#keep(id, request.outputs, tensors),
@@ -142,6 +163,32 @@ export class Worker {
     } catch (error) {
       this.#fail(request, error);
     }
+  }
+
+  async #runModel({ request, payload, model }: Step): Promise<void> {
+    const { id } = request;
+    this.#beforeSlowWork();
+    try {
+      if (request.kind === 'call')
+        return this.#keep(id, request.outputs, await model!.call(this.#tensorsOf(request.inputs)));
+      if (request.kind !== 'inspect') return this.replies.add({ id, inferred: (await model!.compile()).inferred });
+      const { inferred, value } = await inspect(bytesIn(request.model, payload), request.upTo);
+      if (value) this.replies.addWithTensor(value, (tensor) => ({ id, inferred, tensor }));
+      else this.replies.add({ id, inferred });
+    } catch (error) {
+      this.#fail(request, error);
+    } finally {
+      model?.release();
+    }
+  }
+
+  #beforeSlowWork(): void {
+    if (this.#lanes.size > 1) this.replies.add({ id: this.#runningId, starting: true });
+    this.replies.flush();
+  }
+
+  #tensorsOf(ids: readonly number[]): HostTensor[] {
+    return ids.map((id) => this.#tensors.get(id)!);
   }
 
   #read(id: number, input: number): void {
@@ -159,7 +206,11 @@ export class Worker {
   }
 
   #fail({ id, lane, kind }: StepRequest, error: unknown): void {
-    if (kind !== 'read') this.#halted.add(lane);
+    if (kind === 'put' || kind === 'run' || kind === 'call') this.#halted.add(lane);
     this.replies.add({ id, error: publicError(error, console.error).toBody() });
   }
+}
+
+function bytesIn(tensor: WireTensor, payload: Buffer): Uint8Array {
+  return tensorFromWire(tensor, payload).data as Uint8Array;
 }

@@ -28,7 +28,12 @@ const utf8 = (text: unknown): Uint8Array<ArrayBuffer> => Buffer.from(text as str
 const text = (bytes: Uint8Array): string => Buffer.from(bytes).toString();
 const integer = (value: bigint): number | bigint => (Number.isSafeInteger(Number(value)) ? Number(value) : value);
 
-export function modelOf(graph: GraphFields, opsets: Opsets, irVersion = 13n): ModelProto {
+/** The oldest version of the format that has the opset, so that older runtimes read as much as they can. */
+function irVersionFor(opset: number): bigint {
+  return BigInt(Math.min(Math.max(opset - 12, 10), 13));
+}
+
+export function modelOf(graph: GraphFields, opsets: Opsets, irVersion = irVersionFor(opsets.get('')!)): ModelProto {
   const opsetImport = [...opsets].map(([domain, version]) => ({ domain, version: BigInt(version) }));
   return create(ModelProtoSchema, { irVersion, producerName: 'eagerd', opsetImport, graph });
 }

@@ -76,6 +76,9 @@ function read(kind: AttributeKind, value: unknown, payload: Uint8Array | undefin
     }
     case 'tensor':
       return readTensor(value, payload);
+    case 'graph':
+      if (typeof value === 'string') return value;
+      throw invalid(`It must be the name of a function, not ${quote(value)}.`);
     default:
       throw new EagerError('UNIMPLEMENTED', `Attributes of kind ${kind} are not supported.`);
   }

@@ -30,6 +30,7 @@ export function describeOperators(): { opset: number; ops: OperatorDescription[]
 }
 
 function gradientKind(signature: Signature): OperatorDescription['gradient'] {
+  if (signature.name === 'If') return 'rule';
   const rule = rules[signature.name];
   if (rule) return rule.kind === 'flat' ? 'flat' : 'rule';
   const anyFloat = (parameters: readonly Parameter[]) =>
@@ -45,7 +46,7 @@ function describe(signature: Signature): OperatorDescription {
     type,
     optional: optional ?? false,
     variadic: variadic ?? false,
-    dtypes: working[type]!,
+    dtypes: [...working[type]!],
   });
   return {
     name: signature.name,

@@ -1,11 +1,13 @@
 /** Puts an engine's bare complaint into the caller's terms. */
 import { EagerError, quote } from '../../protocol/errors.js';
-import { formatShape, type Shape } from '../../protocol/tensor.js';
+import { formatDimensions } from '../../protocol/ports.js';
+import { publicShape } from '../functions/symbols.js';
+import type { Dimensions } from '../handle.js';
 import { label, type Typed } from './operands.js';
 import type { Signature } from './signatures.js';
 
 interface Shaped extends Typed {
-  readonly shape: Shape | undefined;
+  readonly dimensions: Dimensions | undefined;
 }
 
 const operandsShown = 8;
@@ -29,8 +31,9 @@ export function explainFailure(
   if (error.reason === 'ENGINE_DIED') return error.within(signature.name);
   const described = operands.slice(0, operandsShown).flatMap((operand, position) => {
     if (!operand) return [];
+    const shape = publicShape(operand.dimensions);
     const name = typeof names[position] === 'string' ? ` (${quote(names[position])})` : '';
-    return `${label(signature, position)}${name} is ${operand.dtype}${operand.shape ? ` ${formatShape(operand.shape)}` : ''}`;
+    return `${label(signature, position)}${name} is ${operand.dtype}${shape ? ` ${formatDimensions(shape)}` : ''}`;
   });
   if (operands.length > operandsShown) described.push(`and there are ${operands.length - operandsShown} more`);
   const sentences = [
@@ -38,5 +41,5 @@ export function explainFailure(
     described.length > 0 && `Here ${described.join(', ')}.`,
     error.code === 'INVALID_ARGUMENT' && rules[signature.name],
   ];
-  return new EagerError(error.code, sentences.filter(Boolean).join(' '), error);
+  return new EagerError(error.code, sentences.filter(Boolean).join(' '), { reason: error.reason });
 }

@@ -5,6 +5,7 @@ import type { TypeBindings } from './graph.js';
 import { canLower } from './lowering/lower.js';
 import { formatChoice } from './operands.js';
 import { versionsOf, type Signature } from './signatures.js';
+import { isControlFlow } from './traits.js';
 
 export function allBindings({ types }: Signature): TypeBindings[] {
   return Object.entries(types).reduce<TypeBindings[]>(
@@ -15,7 +16,8 @@ export function allBindings({ types }: Signature): TypeBindings[] {
 }
 
 /** For each type variable, the dtypes that work with at least one choice of the others. */
-export function workingDtypes(signature: Signature): Record<string, Dtype[]> {
+export function workingDtypes(signature: Signature): Signature['types'] {
+  if (isControlFlow(signature)) return signature.types;
   const working = whyUnsupported(signature) ? [] : allBindings(signature).filter((types) => canLower(signature, types));
   return Object.fromEntries(
     Object.entries(signature.types).map(([variable, dtypes]) => [

@@ -2,7 +2,7 @@
 import type { Dtype } from '../../protocol/dtypes.js';
 import type { HostTensor, Shape } from '../../protocol/tensor.js';
 import { tensorFromBare, type Bare, type Typed } from './operands.js';
-import { isSame, product, SymbolicSize, type Size, type Sizes } from './sizes.js';
+import { fixed, isSame, product, SymbolicSize, type Size, type Sizes } from './sizes.js';
 
 /** A size, or a list of them, goes wherever the bare numbers would. */
 export type Operand = Term | HostTensor | Bare | Size | Sizes;
@@ -22,9 +22,8 @@ export interface Emitter<Value extends Typed = Typed> {
     options: EmitOptions,
   ): Value[];
   constant(value: HostTensor): Value;
-  /** These three may have to wait for the engine. Then they throw, and the formula is run again when they can answer. */
+  /** These two may have to wait for the engine. Then they throw, and the formula is run again when they can answer. */
   dimensionsOf(value: Value): readonly (number | string)[];
-  shapeOf(value: Value): Shape;
   valuesOf(value: Value): number[];
 }
 
@@ -50,7 +49,7 @@ export class Term {
 
   /** It is an error if any size is symbolic. */
   get fixedShape(): Shape {
-    return this.emitter.shapeOf(this.value);
+    return this.shape.map(fixed);
   }
 
   get rank(): number {

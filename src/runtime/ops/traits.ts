@@ -1,5 +1,5 @@
 /** Facts about operators that ONNX's registry states only in prose. */
-import { operators } from './signatures.js';
+import { operators, type Signature } from './signatures.js';
 
 const words = (text: string): string[] => text.trim().split(/\s+/);
 
@@ -71,6 +71,26 @@ export function isSizingInput(op: string, input: string): boolean {
   return Boolean((listInputs[op] ?? scalarSizingInputs[op])?.includes(input));
 }
 
+/** Whether a gradient rule needs an input's values in order to choose its ops. */
+export function isStructuralInput(op: string, input: string): boolean {
+  return isSizingInput(op, input) || (input === 'axis' && op.startsWith('Cum'));
+}
+
+const settings: Readonly<Record<string, readonly string[]>> = {
+  BatchNormalization: ['input_mean', 'input_var'],
+  CastLike: ['target_type'],
+  Dropout: ['ratio'],
+  NegativeLogLikelihoodLoss: ['weight'],
+  RoiAlign: ['rois'],
+  RotaryEmbedding: ['cos_cache', 'sin_cache'],
+  SoftmaxCrossEntropyLoss: ['weights'],
+};
+
+/** Whether an input may be a float, but is a statistic or a setting, which training must leave alone. */
+export function isSetting(op: string, input: string): boolean {
+  return isSizingInput(op, input) || Boolean(settings[op]?.includes(input));
+}
+
 /** Attributes that name an element type. */
 export const dtypeAttributes = new Set(
   words('to dtype output_dtype output_datatype stash_type softmax_precision precision'),
@@ -103,4 +123,9 @@ const randomOperators = new Set(
 export function isRandom(op: string, inputCount: number): boolean {
   // Dropout draws only in training mode, which is its third input.
   return randomOperators.has(op) || (op === 'Dropout' && inputCount === 3);
+}
+
+/** Operators that take functions as attributes. Scan's first form, with its batches, runs only in imported models. */
+export function isControlFlow({ name, since }: Signature): boolean {
+  return name === 'If' || name === 'Loop' || (name === 'Scan' && since > 8);
 }

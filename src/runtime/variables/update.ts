@@ -7,11 +7,11 @@ import { PrivateVariable, SharedVariable, type Variable } from './variable.js';
  * Runs `update` with the locks of the shared variables, once everything before the command has succeeded. It joins the
  * lines for all of them at one moment, so two updates wait for each other in only one direction.
  */
-export async function withLocks(
+export async function withLocks<Result>(
   context: Context,
   variables: readonly Variable[],
-  update: () => Promise<void>,
-): Promise<void> {
+  update: () => Promise<Result>,
+): Promise<Result> {
   const values = new Set(variables.flatMap((variable) => (variable instanceof SharedVariable ? variable.value : [])));
   if (values.size === 0) return update();
   await context.catchUp();
@@ -19,13 +19,8 @@ export async function withLocks(
   await context.untilOperandsReady();
   const places = [...values].map((value) => value.queueForLock());
   try {
-    let locked = false;
-    const turns = Promise.all(places.map(({ turn }) => turn)).then(() => (locked = true));
-    await context.until(
-      () => locked,
-      (wake) => void turns.then(wake),
-    );
-    await update();
+    await context.waitFor(Promise.all(places.map(({ turn }) => turn)));
+    return await update();
   } finally {
     for (const { unlock } of places) unlock();
   }

@@ -25,15 +25,18 @@ export abstract class Variable {
 
   /** The caller claims the result. */
   abstract read(): Handle;
+  /** Another reference, for a function that uses it. */
+  abstract claim(): this;
   abstract release(): void;
 }
 
 /** Its bytes never leave the device. */
 export class PrivateVariable extends Variable {
   readonly dtype: Dtype;
-  readonly identity = this;
+  readonly identity: object = this;
   /** The value that stands, and then those whose assignments are accepted but may yet be taken back. */
   readonly #values: Handle[];
+  #references = 1;
 
   constructor(
     private readonly first: Handle,
@@ -75,8 +78,13 @@ export class PrivateVariable extends Variable {
     });
   }
 
+  claim(): this {
+    this.#references++;
+    return this;
+  }
+
   release(): void {
-    for (const value of this.#values.splice(0)) value.release();
+    if (--this.#references === 0) for (const value of this.#values.splice(0)) value.release();
   }
 }
 
@@ -104,6 +112,7 @@ export class SharedVariable extends Variable {
     return {
       dtype: this.dtype,
       shape: layout.shape,
+      dimensions: layout.shape,
       device: this.device,
       byteLength,
       state: 'ready',
@@ -125,5 +134,9 @@ export class SharedVariable extends Variable {
   }
 
   /** The value outlives its names. */
+  claim(): this {
+    return this;
+  }
+
   release(): void {}
 }

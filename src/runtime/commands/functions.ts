@@ -1,0 +1,106 @@
+import type { Command } from '../../protocol/commands.js';
+import { invalid, quote, within } from '../../protocol/errors.js';
+import { maximumNameLength } from '../../protocol/limits.js';
+import { decodeBase64, jsonLengthOf, slicePayload } from '../../protocol/tensor-json.js';
+import type { HostTensor } from '../../protocol/tensor.js';
+import { anatomyOf, cut } from '../functions/anatomy.js';
+import { exportFunction } from '../functions/export.js';
+import { GraphFunction, type Capture } from '../functions/function.js';
+import { importFunction } from '../functions/import.js';
+import { bindFunction, findFunction, signatureOf } from '../functions/registry.js';
+import { PrivateVariable } from '../variables/variable.js';
+import type { Context, Handlers } from './context.js';
+
+type Types = 'function.import' | 'function.describe' | 'function.cut' | 'function.export';
+
+export const functionHandlers: Handlers<Types> = {
+  'function.import': (command, caller) =>
+    about(command, async () => {
+      const { name, uri, variables: prefix, trainable, replace } = command;
+      const context = caller.in(undefined);
+      const { files } = context.session;
+      context.compute();
+      context.names.checkFree(name, replace);
+      if (trainable && prefix == null)
+        throw invalid('"trainable" needs "variables": a prefix for their names, which may be "".');
+      const bytes = await bytesOf(command, context);
+      const imported = await importFunction(bytes, context, {
+        readExternal: uri == null ? undefined : (...place) => files.readBeside(uri, ...place),
+        training:
+          prefix == null
+            ? undefined
+            : {
+                patterns: trainable ?? undefined,
+                makeVariable: (weight, value) => makeVariable(prefix + weight, value, replace, context),
+              },
+      });
+      const signature = bindFunction(context, name, imported, replace);
+      return () => signature;
+    }),
+
+  'function.describe': (command, context) =>
+    about(command, async () => {
+      const described = findFunction(context, command.name);
+      context.task.waits = true;
+      const anatomy = command.values ? await context.waitFor(anatomyOf(described, context.session.devices[0])) : {};
+      return () => ({ ...signatureOf(command.name, described), ...anatomy });
+    }),
+
+  'function.cut': (command, context) =>
+    about({ ...command, name: command.from }, async () => {
+      const { from, name, inputs, outputs, replace } = command;
+      context.compute();
+      context.shared.names.checkFree(name, replace);
+      const part = await context.waitFor(
+        cut(findFunction(context, from), inputs ?? [], outputs, context.session.devices[0]),
+      );
+      const signature = bindFunction(context, name, new GraphFunction(part), replace);
+      return () => signature;
+    }),
+
+  'function.export': (command, context) =>
+    about(command, async () => {
+      const { name, uri } = command;
+      const encoding = command.encoding ?? 'base64';
+      context.checkEncoding(encoding);
+      context.task.waits = true;
+      const bytes = await exportFunction(findFunction(context, name), context);
+      if (uri != null) {
+        await context.waitFor(context.session.files.write(uri, bytes));
+        return () => ({});
+      }
+      context.shared.chargeReply(jsonLengthOf(0, bytes.length, encoding), bytes.length);
+      context.task.replyBytes += bytes.length;
+      const buffer = Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
+      return () => (encoding === 'bytes' ? { bytes } : { onnx: buffer.toString('base64') });
+    }),
+};
+
+async function about<Result>({ type, name }: Command<Types>, handle: () => Promise<Result>): Promise<Result> {
+  try {
+    return await handle();
+  } catch (error) {
+    throw within(`${type} ${quote(name)}`, error);
+  }
+}
+
+/** Bytes of the function's own, since it keeps them. A file is read only after the commands that may write it. */
+async function bytesOf({ onnx, bytes, uri }: Command<'function.import'>, context: Context): Promise<Uint8Array> {
+  if ([onnx, bytes, uri].filter((form) => form != null).length !== 1)
+    throw invalid('It takes exactly one of "onnx", "bytes" and "uri".');
+  if (onnx != null) return decodeBase64(onnx, 'onnx');
+  if (bytes != null) return new Uint8Array(slicePayload(context.shared.options.payload, ...bytes));
+  await context.catchUp();
+  return context.waitFor(context.session.files.read(uri!));
+}
+
+function makeVariable(name: string, value: HostTensor, replace: boolean | null | undefined, context: Context): Capture {
+  if (name.length > maximumNameLength) {
+    throw invalid(
+      `The name ${quote(name)} is longer than ${maximumNameLength} characters. Leave that weight out of "trainable".`,
+    );
+  }
+  const variable = new PrivateVariable(context.upload(value, context.device(undefined)));
+  context.names.bind(context.task, name, variable, replace);
+  return { resource: variable, name };
+}

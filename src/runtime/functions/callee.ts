@@ -1,0 +1,45 @@
+import { within, type EagerError } from '../../protocol/errors.js';
+import { missing } from '../autodiff/backward.js';
+import type { Differentiable } from '../autodiff/tape.js';
+import type { EagerEmitter } from '../emitter.js';
+import type { Handle } from '../handle.js';
+import { derive } from './derivative.js';
+import { atNode, type Model } from './model.js';
+
+/** A model as it is called. Its backward pass is another, so gradients of any order are single calls. */
+export class Callee implements Differentiable {
+  /** Only the first `resultCount` outputs are the caller's. `whyNot` may refuse the gradient of an input. */
+  constructor(
+    readonly model: Model,
+    readonly label: string,
+    readonly resultCount = model.outputs.length,
+    private readonly whyNot?: (position: number) => string | undefined,
+  ) {}
+
+  explain(error: EagerError): EagerError {
+    return atNode(this.model.graph.node, error).within(this.label);
+  }
+
+  inputsBehind(outputs: readonly boolean[]): readonly boolean[] {
+    return this.model.inputsBehind(outputs);
+  }
+
+  async backward(
+    emitter: EagerEmitter,
+    inputs: readonly Handle[],
+    wanted: readonly boolean[],
+    cotangents: readonly (Handle | undefined)[],
+  ): Promise<(Handle | undefined)[]> {
+    const label = `the gradient of ${this.label}`;
+    try {
+      const refusal = wanted.map((isWanted, position) => isWanted && this.whyNot?.(position)).find(Boolean);
+      if (refusal) throw missing(refusal);
+      const { model, gives } = await derive(emitter, this.model, inputs, { wanted, given: cotangents.map(Boolean) });
+      const fed = [...inputs, ...cotangents.filter((cotangent) => cotangent !== undefined)];
+      const gradients = model ? emitter.call(new Callee(model, label), fed) : [];
+      return gives.map((isGiven) => (isGiven ? gradients.shift() : undefined));
+    } catch (error) {
+      throw within(label, error);
+    }
+  }
+}

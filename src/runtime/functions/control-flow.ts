@@ -1,0 +1,182 @@
+/** Checks the bodies of If, Loop and Scan against ONNX's conventions, and makes a function of each such node. */
+import type { NodeProto } from 'onnx-buf';
+import { invalid, quote } from '../../protocol/errors.js';
+import { formatDimensions, type Port } from '../../protocol/ports.js';
+import { attributeToProto, nodeProto } from '../onnx/protos.js';
+import type { Attributes } from '../ops/graph.js';
+import { asBody, carryingKey, graphAttribute, modelAround, numbered } from './bodies.js';
+import type { Callable } from './function.js';
+import { suits } from './invoke.js';
+import type { Model } from './model.js';
+
+export interface Body {
+  readonly name: string;
+  readonly body: Callable;
+}
+
+/** Operands after the condition go to both branches. */
+export function conditional(first: Body, second: Body): Callable {
+  for (const side of ['inputs', 'outputs'] as const) {
+    const [one, other] = [first, second].map(({ body }) => `(${body[side].map(({ dtype }) => dtype).join(', ')})`);
+    if (one !== other)
+      throw invalid(
+        `The branches must agree, but ${quote(first.name)} has the ${side} ${one} and ${quote(second.name)} has ${other}.`,
+      );
+  }
+  const passed = first.body.inputs.map((port, position) => strictest(port, second.body.inputs[position]!, second.name));
+  const inputs = [{ name: 'cond', dtype: 'bool' } as const, ...passed];
+  return around([first, second], inputs, first.body.outputs, 'If', ({ operands, captures, key, results }) => {
+    const [condition, ...rest] = operands;
+    const attribute = [first, second].map(({ body }, at) => {
+      const name = at === 0 ? 'then_branch' : 'else_branch';
+      return graphAttribute(name, asBody(body.model, name, [...rest, ...captures[at]!, key]));
+    });
+    return nodeProto('If', [condition!], results, { name: 'If', attribute });
+  });
+}
+
+export function loop(given: Body, hasCount: boolean, hasCondition: boolean): Callable {
+  const { name, body } = given;
+  const [iteration, condition, ...states] = body.inputs;
+  const [next, ...outputs] = body.outputs;
+  if (iteration?.dtype !== 'int64' || condition?.dtype !== 'bool' || next?.dtype !== 'bool') {
+    throw invalid(
+      `The body ${quote(name)} must take (int64 iteration, bool condition, states…) and give (bool condition, states…, rows…).`,
+    );
+  }
+  checkStates(name, states, outputs);
+  const leading = [
+    hasCount && ({ name: 'M', dtype: 'int64' } as const),
+    hasCondition && ({ name: 'cond', dtype: 'bool' } as const),
+  ];
+  const inputs = [...leading.filter((port) => port !== false), ...states];
+  return around(
+    [given],
+    inputs,
+    outputs,
+    `Loop ${hasCount} ${hasCondition}`,
+    ({ operands, captures, key, results }) => {
+      const rest = [...operands];
+      const first = leading.map((port) => (port ? rest.shift()! : ''));
+      const graph = bodyWith(body, captures[0]!, 2, 1);
+      const attribute = [graphAttribute('body', graph)];
+      return nodeProto('Loop', [...first, ...(key ? [key] : []), ...rest], key ? ['lastKey', ...results] : results, {
+        name: 'Loop',
+        attribute,
+      });
+    },
+  );
+}
+
+export function scan(given: Body, attributes: Attributes): Callable {
+  const { name, body } = given;
+  const settings = Object.fromEntries(Object.entries(attributes).filter(([setting]) => setting !== 'body'));
+  const count = Number(settings.num_scan_inputs);
+  const stateCount = body.inputs.length - count;
+  if (count < 1 || stateCount < 0)
+    throw invalid(`"num_scan_inputs" is ${count}, and the body ${quote(name)} takes ${body.inputs.length} inputs.`);
+  const states = body.inputs.slice(0, stateCount);
+  checkStates(name, states, body.outputs);
+  const axes = settings.scan_input_axes as number[] | undefined;
+  const scanned = body.inputs.slice(stateCount).map(({ shape, ...port }, position) => {
+    const axis = Number(axes?.[position] ?? 0);
+    return { ...port, shape: shape?.toSpliced(axis < 0 ? axis + shape.length + 1 : axis, 0, null) };
+  });
+  const variant = `Scan ${Object.entries(settings).join(' ')}`;
+  return around([given], [...states, ...scanned], body.outputs, variant, ({ operands, captures, key, results }) => {
+    const attribute = [
+      graphAttribute('body', bodyWith(body, captures[0]!, 0, 0)),
+      ...Object.entries(settings).map(([setting, value]) =>
+        attributeToProto(setting, Array.isArray(value) ? 'ints' : 'int', value),
+      ),
+    ];
+    return nodeProto('Scan', key ? [key, ...operands] : operands, key ? ['lastKey', ...results] : results, {
+      name: 'Scan',
+      attribute,
+    });
+  });
+}
+
+/** A loop's body, with a key among its states at these places if it draws random numbers. */
+function bodyWith({ model, inputs, draws }: Callable, captures: readonly string[], inputAt: number, outputAt: number) {
+  const graph = asBody(model, 'body', [...inputs.map(() => undefined), ...captures, 'currentKey']);
+  return draws ? carryingKey(graph, 'currentKey', inputAt, outputAt) : graph;
+}
+
+function checkStates(name: string, states: readonly Port[], outputs: readonly Port[]): void {
+  const format = ({ dtype, shape }: Port): string => (shape ? `${dtype} ${formatDimensions(shape)}` : dtype);
+  for (const [position, state] of states.entries()) {
+    const next = outputs[position];
+    if (!next) throw invalid(`The body ${quote(name)} gives no next value for its state ${quote(state.name)}.`);
+    if (next.dtype === state.dtype && (!next.shape || !state.shape || suits(next.shape, state.shape))) continue;
+    throw invalid(
+      `The body ${quote(name)} takes its state ${quote(state.name)} as ${format(state)}, but gives ${format(next)} for it.`,
+    );
+  }
+  if (outputs.length === 0) throw invalid(`The body ${quote(name)} gives nothing.`);
+}
+
+/** An input that suits both branches. */
+function strictest(port: Port, other: Port, otherName: string): Port {
+  const [shape, second] = [port.shape ?? other.shape, other.shape ?? port.shape];
+  const merged = shape?.map((size, axis) => (typeof second![axis] === 'number' ? second![axis] : size));
+  if (!merged || (shape!.length === second!.length && suits(merged, shape!))) return { ...port, shape: merged };
+  throw invalid(
+    `One branch takes ${quote(port.name)} as ${formatDimensions(shape!)}, and ${quote(otherName)} takes ${formatDimensions(second!)}.`,
+  );
+}
+
+/** The names of the values around a node. */
+interface Surroundings {
+  operands: string[];
+  /** For each body. */
+  captures: string[][];
+  key: string | undefined;
+  results: string[];
+}
+
+/** `variant` tells apart the nodes that can be made of the same bodies. */
+function around(
+  bodies: readonly Body[],
+  inputs: readonly Port[],
+  outputs: readonly Port[],
+  variant: string,
+  nodeOf: (names: Surroundings) => NodeProto,
+): Callable {
+  const draws = bodies.some(({ body }) => body.draws);
+  const build = (): Model => {
+    const operands = numbered('operand', inputs.length);
+    const captures = bodies.map(({ body }, at) => numbered(`capture${at}.`, body.captures.length));
+    const ports = [
+      ...inputs.map(({ dtype }, position) => ({ name: operands[position]!, dtype })),
+      ...bodies.flatMap(({ body }, at) =>
+        captures[at]!.map((name, position) => ({ ...body.model.inputs[body.inputs.length + position]!, name })),
+      ),
+      ...(draws ? [{ name: 'key', dtype: 'uint64', shape: [] } as const] : []),
+    ];
+    const node = nodeOf({
+      operands,
+      captures,
+      key: draws ? 'key' : undefined,
+      results: numbered('result', outputs.length),
+    });
+    return modelAround(
+      node,
+      ports,
+      outputs.map(({ dtype }) => dtype),
+    );
+  };
+  const owner = bodies[0]!.body.model;
+  const key = `${variant} ${bodies.map(({ body }) => body.model.number).join()}`;
+  const { model } = owner.findDerived<{ model: Model }>(key) ?? owner.keepDerived(key, { model: build() });
+  const captures = bodies.flatMap(({ body }) => body.captures);
+  return {
+    model,
+    inputs,
+    outputs,
+    captures,
+    updates: [],
+    draws,
+    sizesAreLinked: bodies.every(({ body }) => body.sizesAreLinked),
+  };
+}

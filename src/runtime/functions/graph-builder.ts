@@ -1,0 +1,171 @@
+/** Builds a graph node by node, knowing each value's type and shape. It merges equal nodes, and folds small constants. */
+import { createHash } from 'node:crypto';
+import { setImmediate } from 'node:timers/promises';
+import { create, toBinary } from '@bufbuild/protobuf';
+import { GraphProtoSchema, NodeProtoSchema, type NodeProto, type TensorProto } from 'onnx-buf';
+import { exhausted } from '../../protocol/errors.js';
+import { maximumTraceNodes, maximumWeightBytes } from '../../protocol/limits.js';
+import { elementCount, type HostTensor } from '../../protocol/tensor.js';
+import type { Device } from '../devices/device.js';
+import type { Dimensions } from '../handle.js';
+import { namer, nodesBehind, pruned, renameGraph, renameValues, subgraphsOf, valuesRead } from '../onnx/graphs.js';
+import { changed } from '../onnx/messages.js';
+import { attributesFromProto, modelOf, nodeProto, tensorFromProto, tensorInfo, tensorToProto } from '../onnx/protos.js';
+import { opsetsFor } from '../onnx/upgrade.js';
+import { Model, noteOn, tensorBytesOf } from './model.js';
+import { probe } from './probe.js';
+import { publicShape } from './symbols.js';
+import { smallElements, type Facts, type Traced } from './traced.js';
+
+/** The key of a note on an Identity node through which no gradient passes. */
+export const barrierKey = 'eagerd.stop_gradient';
+export type Barrier = 'asked' | 'assigned';
+
+export type Named = readonly [name: string, value: Traced];
+
+/** Inference is mostly answered from a cache, and other callers get a turn after this many nodes. */
+const nodesInTurn = 256;
+
+export class GraphBuilder {
+  readonly freshName = namer();
+  readonly #freshNodeName = namer();
+  readonly #nodes: NodeProto[] = [];
+  readonly #weights: TensorProto[] = [];
+  /** By what decides them: a hash, or the very bytes of a large weight. */
+  readonly #known = new Map<unknown, readonly (Traced | undefined)[]>();
+  #weightBytes = 0;
+  #work = 0;
+
+  /** The device's engine does the inferring. */
+  constructor(private readonly device: Device) {}
+
+  input(wish: string, elementType: number, dimensions: Dimensions | undefined): Traced {
+    return { name: this.freshName(wish), elementType, dimensions };
+  }
+
+  constant(value: HostTensor): Traced {
+    return this.weight(tensorToProto(value, ''), 'constant');
+  }
+
+  weight(tensor: TensorProto, wish: string): Traced {
+    const dimensions = tensor.dims.map(Number);
+    const constant = elementCount(dimensions) <= smallElements ? tensorFromProto(tensor) : undefined;
+    const storage = tensor.rawData.length > 0 ? tensor.rawData : tensor;
+    const key = constant ? `${constant.dtype} ${dimensions.join()} ${contentOf(constant)}` : storage;
+    const known = this.#known.get(key);
+    if (known) return known[0]!;
+    if ((this.#weightBytes += tensorBytesOf(tensor)) > maximumWeightBytes) {
+      throw exhausted(`A function's constants may take ${maximumWeightBytes} bytes.`);
+    }
+    const value = { name: this.freshName(wish), elementType: tensor.dataType, dimensions, constant };
+    this.#weights.push(changed(tensor, { name: value.name }));
+    this.#known.set(key, [value]);
+    return value;
+  }
+
+  /** The same value, as one that a gradient takes for a constant. */
+  async barrier(value: Traced, kind: Barrier): Promise<Traced> {
+    const node = nodeProto('Identity', ['value'], [value.name], { metadataProps: [{ key: barrierKey, value: kind }] });
+    return (await this.add(node, new Map([['value', value]])))[0]!;
+  }
+
+  /** Takes a node in its newest form, and what the names that it reads stand for. Its outputs' names are only wishes. */
+  async add(node: NodeProto, scope: ReadonlyMap<string, Traced>): Promise<readonly (Traced | undefined)[]> {
+    if (++this.#work > maximumTraceNodes) {
+      throw exhausted(`A function may have ${maximumTraceNodes} nodes, with those of the functions that it calls.`);
+    }
+    if (this.#work % nodesInTurn === 0) await setImmediate();
+    const read = new Map(valuesRead(node).map((name) => [name, scope.get(name)!]));
+    const inputs = [...new Set(read.values())];
+    if (changesNothing(node, inputs[0])) return inputs;
+    const tensor = node.opType === 'Constant' ? node.attribute[0]?.t : undefined;
+    if (tensor) return [this.weight(tensor, node.output[0]!)];
+
+    const key = keyOf(node, read);
+    const known = this.#known.get(key);
+    if (known) return known;
+    const placed = this.#place(node, read);
+    const facts = await probe(this.device, placed, inputs);
+    const outputs = facts[0]!.constant
+      ? [this.weight(tensorToProto(facts[0]!.constant, ''), node.output[0]!)]
+      : this.#append(placed, inputs, facts);
+    this.#known.set(key, outputs);
+    return outputs;
+  }
+
+  /** The nodes that these values need. */
+  nodesBehind(values: readonly Traced[]): NodeProto[] {
+    return nodesBehind(
+      this.#nodes,
+      values.map(({ name }) => name),
+    );
+  }
+
+  /** Inputs and outputs get their names as far as those differ. So do `inner` values, after them. */
+  finish(name: string, inputs: readonly Named[], outputs: readonly Named[], inner: readonly Named[] = []): Model {
+    const [fresh, names] = [namer(), new Map<string, string>()];
+    const claim = ([wish, value]: Named): string => names.set(value.name, fresh(wish)).get(value.name)!;
+    inputs.forEach(claim);
+    // An output is made by a node of its own, so one that is also an input, a constant or another output is copied.
+    const copies: NodeProto[] = [];
+    const results = outputs.map(([wish, value]): Traced => {
+      const own = value.producer && !names.has(value.name) ? value : { ...value, name: this.freshName(wish) };
+      if (own !== value)
+        copies.push(nodeProto('Identity', [value.name], [own.name], { name: this.#freshNodeName('Identity') }));
+      claim([wish, own]);
+      return own;
+    });
+    for (const named of inner) if (!names.has(named[1].name)) claim(named);
+
+    const declare = (value: Traced) => tensorInfo(value.name, value.elementType, publicShape(value.dimensions));
+    const graph = pruned(
+      create(GraphProtoSchema, {
+        name,
+        node: [...this.#nodes, ...copies],
+        initializer: this.#weights,
+        input: inputs.map(([, value]) => declare(value)),
+        output: results.map(declare),
+      }),
+    );
+    const renamed = renameGraph(graph, (old) => names.get(old) ?? names.set(old, fresh(old)).get(old)!);
+    return new Model(modelOf(renamed, opsetsFor(renamed.node)), true);
+  }
+
+  /** The node with names that are this graph's. */
+  #place(node: NodeProto, read: ReadonlyMap<string, Traced>): NodeProto {
+    const own = new Map<string, string>();
+    const rename = (name: string) =>
+      read.get(name)?.name ?? own.get(name) ?? own.set(name, this.freshName(name)).get(name)!;
+    return changed(renameValues(node, rename), { name: this.#freshNodeName(node.name || node.opType) });
+  }
+
+  #append(node: NodeProto, inputs: readonly Traced[], facts: readonly Facts[]): (Traced | undefined)[] {
+    this.#nodes.push(node);
+    let next = 0;
+    return node.output.map((name) => (name ? { ...facts[next++]!, name, producer: { node, inputs } } : undefined));
+  }
+}
+
+function changesNothing(node: NodeProto, input: Traced | undefined): boolean {
+  if (node.domain !== '') return false;
+  if (node.opType === 'Cast') return attributesFromProto(node).to === input!.elementType;
+  return node.opType === 'Identity' && noteOn(node, barrierKey) === undefined;
+}
+
+function contentOf({ data }: HostTensor): string {
+  if (Array.isArray(data)) return JSON.stringify(data);
+  return Buffer.from(data.buffer, data.byteOffset, data.byteLength).toString('base64');
+}
+
+/** Equal for nodes that are sure to give the same values. A subgraph may draw random numbers of its own. */
+function keyOf(node: NodeProto, read: ReadonlyMap<string, Traced>): unknown {
+  if (subgraphsOf(node).length > 0) return Symbol();
+  const input = node.input.map((name) => name && read.get(name)!.name);
+  const output = node.output.map((name) => name && '+');
+  const essence = nodeProto(node.opType, input, output, {
+    domain: node.domain,
+    attribute: node.attribute,
+    docString: noteOn(node, barrierKey),
+  });
+  return createHash('sha256').update(toBinary(NodeProtoSchema, essence)).digest('base64');
+}

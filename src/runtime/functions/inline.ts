@@ -1,0 +1,100 @@
+/** Adds whole graphs to one that is being built. */
+import type { GraphProto, NodeProto } from 'onnx-buf';
+import { within } from '../../protocol/errors.js';
+import { allValueNames, namer } from '../onnx/graphs.js';
+import { changed } from '../onnx/messages.js';
+import { nodeProto, nodeToProto, opsetsOf, type Opsets } from '../onnx/protos.js';
+import { upgradeNode } from '../onnx/upgrade.js';
+import type { Graph } from '../ops/graph.js';
+import { lower } from '../ops/lowering/lower.js';
+import type { GraphBuilder } from './graph-builder.js';
+import { describeNode, originKey, type Model } from './model.js';
+import type { Traced } from './traced.js';
+
+/** What each name of the graph that is being added stands for. */
+export type Scope = Map<string, Traced>;
+
+export interface InlineHooks {
+  /** Gives a node's outputs in place of the builder, if it will. */
+  replace?(node: NodeProto, scope: Scope): Promise<readonly (Traced | undefined)[]> | undefined;
+  /** Sees each node in its newest form, once its outputs are in scope. */
+  visit?(node: NodeProto, scope: Scope): void;
+}
+
+/** Adds an eager op as the engine would run it. Its nodes note `origin`. */
+export async function inlineOperation(
+  builder: GraphBuilder,
+  graph: Graph,
+  inputs: readonly Traced[],
+  origin: string,
+): Promise<Traced[]> {
+  const scope: Scope = new Map(graph.inputs.map(({ name }, position) => [name, inputs[position]!]));
+  const { op } = graph.nodes[0]!;
+  // The names in a lowered graph mean nothing to a reader, so each value is named after the op.
+  const fresh = namer(scope.keys());
+  const names = new Map<string, string>();
+  const rename = (name: string) =>
+    !name || scope.has(name) ? name : (names.get(name) ?? names.set(name, fresh(op)).get(name)!);
+  for (const node of lower(graph).nodes) {
+    const { opType, input, output, domain, attribute } = nodeToProto(node);
+    const fields = { name: op, domain, attribute, metadataProps: [{ key: originKey, value: origin }] };
+    const proto = nodeProto(opType, input.map(rename), output.map(rename), fields);
+    for (const newest of upgradeNode(proto, new Map([[domain, node.opset]]), () => fresh(op))) {
+      bind(scope, newest.output, await builder.add(newest, scope));
+    }
+  }
+  return graph.outputs.map(({ name }) => scope.get(rename(name))!);
+}
+
+export async function inlineModel(
+  builder: GraphBuilder,
+  { proto, graph }: Model,
+  inputs: readonly Traced[],
+  hooks: InlineHooks = {},
+): Promise<{ outputs: Traced[]; scope: Scope }> {
+  const scope: Scope = new Map(graph.input.map(({ name }, position) => [name, inputs[position]!]));
+  await addGraph(builder, upgraded(graph, opsetsOf(proto)), scope, hooks);
+  return { outputs: graph.output.map(({ name }) => scope.get(name)!), scope };
+}
+
+export function upgraded(graph: GraphProto, opsets: Opsets): GraphProto {
+  const fresh = namer(allValueNames(graph));
+  return changed(graph, { node: graph.node.flatMap((node) => upgradeNode(node, opsets, () => fresh(node.opType))) });
+}
+
+async function addGraph(builder: GraphBuilder, graph: GraphProto, scope: Scope, hooks: InlineHooks): Promise<void> {
+  for (const weight of graph.initializer) scope.set(weight.name, builder.weight(weight, weight.name));
+  for (const node of graph.node) {
+    const branch = branchTaken(node, scope);
+    if (branch) {
+      await addGraph(builder, changed(branch, { node: [...branch.node, ...handOver(branch, node)] }), scope, hooks);
+      continue;
+    }
+    try {
+      bind(scope, node.output, await (hooks.replace?.(node, scope) ?? builder.add(node, scope)));
+    } catch (error) {
+      throw within(describeNode(node), error);
+    }
+    hooks.visit?.(node, scope);
+  }
+}
+
+export function branchOf({ attribute }: NodeProto, condition: boolean): GraphProto {
+  return attribute.find(({ name }) => name === (condition ? 'then_branch' : 'else_branch'))!.g!;
+}
+
+/** Exporters branch on shapes, and the other branch is often invalid for the shapes at hand. */
+function branchTaken(node: NodeProto, scope: Scope): GraphProto | undefined {
+  const condition = node.opType === 'If' && node.domain === '' ? scope.get(node.input[0]!)!.constant : undefined;
+  return condition?.data.length === 1 ? branchOf(node, Boolean(condition.data[0])) : undefined;
+}
+
+function handOver(branch: GraphProto, { output }: NodeProto): NodeProto[] {
+  return output.flatMap((name, position) =>
+    name ? nodeProto('Identity', [branch.output[position]!.name], [name]) : [],
+  );
+}
+
+function bind(scope: Scope, names: readonly string[], values: readonly (Traced | undefined)[]): void {
+  for (const [position, value] of values.entries()) if (value) scope.set(names[position]!, value);
+}

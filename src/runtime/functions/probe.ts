@@ -1,0 +1,84 @@
+/** Finds out what a node gives, from a model that holds that node alone. */
+import type { NodeProto } from 'onnx-buf';
+import { dtypeOfOnnxNumber, isFloat } from '../../protocol/dtypes.js';
+import { isConcrete } from '../../protocol/ports.js';
+import type { HostTensor } from '../../protocol/tensor.js';
+import type { Device } from '../devices/device.js';
+import { renameValues } from '../onnx/graphs.js';
+import { changed } from '../onnx/messages.js';
+import { modelOf, tensorInfo, tensorToProto } from '../onnx/protos.js';
+import { opsetsFor } from '../onnx/upgrade.js';
+import { broadcasting, modular, reductions, selecting, shapePreserving } from '../ops/traits.js';
+import { infer, untyped } from './inference.js';
+import { carriesSizes, measure, refine, SizeCodes } from './size-flow.js';
+import { Renumbering } from './symbols.js';
+import { smallElements, type Facts, type Traced } from './traced.js';
+
+/** What sizes are computed with. Folding anything else is left to the compiler. */
+const foldable = new Set([...broadcasting, ...modular, ...reductions, ...selecting, ...shapePreserving]);
+for (const op of ['Constant', 'ConstantOfShape', 'CastLike']) foldable.add(op);
+
+/** Floats decide shapes only as scales and bounds. */
+const mostSizingFloats = 16;
+
+/** `inputs` are the values that the node reads. The result has an item for each output that is not skipped. */
+export async function probe(device: Device, node: NodeProto, inputs: readonly Traced[]): Promise<Facts[]> {
+  const operands = node.input.map((name) => inputs.find((input) => input.name === name));
+  const measured = measure(node, operands[0]);
+  if (measured) return [measured];
+
+  const outputs = node.output.filter(Boolean);
+  const codes = new SizeCodes();
+  const folds =
+    node.domain === '' &&
+    outputs.length === 1 &&
+    foldable.has(node.opType) &&
+    operands.every(
+      (operand, position) => !operand || operand.constant || (operand.sizes && carriesSizes(node, position)),
+    );
+  const knownOf = (input: Traced): HostTensor | undefined => {
+    if (folds) return input.constant ?? codes.encode(input);
+    const { constant } = input;
+    return constant && (!isFloat(constant.dtype) || constant.data.length <= mostSizingFloats) ? constant : undefined;
+  };
+
+  // Names and symbols are numbered, so that like nodes make the very same model, whose answer is cached.
+  const [names, symbols] = [new Map<string, string>(), new Renumbering()];
+  const rename = (name: string): string => names.get(name) ?? names.set(name, `v${names.size}`).get(name)!;
+  const { nodes, tensors } = backToTensors(node, inputs);
+  const graph = {
+    name: 'probe',
+    node: nodes.map((each) => changed(renameValues(each, rename), { name: '', docString: '', metadataProps: [] })),
+    input: tensors.flatMap((input) =>
+      knownOf(input) ? [] : tensorInfo(rename(input.name), input.elementType, symbols.apply(input.dimensions)),
+    ),
+    initializer: tensors.flatMap((input) => (knownOf(input) ? tensorToProto(knownOf(input)!, rename(input.name)) : [])),
+    output: outputs.map((name) => untyped(rename(name))),
+  };
+  const answer = await infer(device, modelOf(graph, opsetsFor(nodes)), folds ? smallElements : 0);
+  return answer.outputs.map(({ elementType, shape }) => {
+    const dimensions = symbols.undo(shape);
+    if (answer.value) return { elementType, dimensions, ...codes.decode(answer.value) };
+    const isFinal = isConcrete(dimensions) && operands.every((operand) => !operand || isConcrete(operand.dimensions));
+    return {
+      elementType,
+      dimensions: isFinal || !dtypeOfOnnxNumber(elementType) ? dimensions : refine(node, operands, dimensions),
+    };
+  });
+}
+
+/** The type of a sequence or a map is not known here, so the nodes that make one come along. */
+function backToTensors(last: NodeProto, inputs: readonly Traced[]): { nodes: NodeProto[]; tensors: Traced[] } {
+  const [nodes, tensors] = [new Set<NodeProto>(), new Set<Traced>()];
+  const visit = (node: NodeProto, read: readonly Traced[]): void => {
+    for (const input of read) {
+      if (input.elementType === 0 && !nodes.has(input.producer!.node))
+        visit(input.producer!.node, input.producer!.inputs);
+      if (input.elementType !== 0) tensors.add(input);
+    }
+    nodes.add(node);
+  };
+  visit(last, inputs);
+  const made = new Set([...nodes].flatMap(({ output }) => output));
+  return { nodes: [...nodes], tensors: [...tensors].filter(({ name }) => !made.has(name)) };
+}
