@@ -1,14 +1,16 @@
-/** Checks the gradient of each float case in a folder of ONNX's operator tests against central differences. */
+/** Checks the gradient of each float case in a folder of ONNX's operator tests against central differences, or in traces. */
 import { isFloat } from '../dist/protocol/dtypes.js';
 import { elementsOf } from '../dist/protocol/values.js';
-import { checkGradients } from '../test/gradient-check.js';
+import { checkGradients, checkTracedGradients } from '../test/gradient-check.js';
 import { caseCommand, readCase, selectedCases } from './onnx-cases.js';
 import { startServer } from './server-process.js';
 
 const program = caseCommand('npm run gradients --')
   .option('--ops <names>', 'check just these operators', (text) => text.split(','))
+  .option('--traced', 'compare with the gradients in a trace with symbolic sizes, and through a call')
   .parse();
-const { ops } = program.opts();
+const { ops, traced } = program.opts();
+const check = traced ? checkTracedGradients : checkGradients;
 const leastShare = 0.98;
 
 /** Float inputs that set an operator up, or hold statistics, and that no rule differentiates. */
@@ -38,13 +40,15 @@ for (const { name, path } of selectedCases(program)) {
   const testCase = { op, opset, attrs, inputs: operands, outputs: outputs.map(Boolean), constant, samples: 4 };
   // Even in float64, it finds its statistics in float32.
   if (op === 'GroupNormalization') testCase.precision = 'float32';
-  const { problems, code, message } = await checkGradients(server.url, testCase).catch((error) => error);
+  const { problems, fixed, code, message } = await check(server.url, testCase).catch((error) => error);
   const outcome = code === 'UNIMPLEMENTED' ? 'missing' : problems?.length === 0 ? 'right' : 'wrong';
   if (outcome !== 'right') console.log(`${outcome.toUpperCase()} ${name}: ${problems?.[0] ?? message}`);
+  if (fixed?.length > 0) console.log(`FIXED ${name}: ${fixed.join(', ')}`);
   counts[outcome]++;
 }
 await server.stop();
 
 console.log(`gradients: ${counts.right} passed, ${counts.wrong} failed, ${counts.missing} skipped`);
 console.log('A skipped case is one with no gradient.');
+if (traced) console.log('FIXED lists the sizes that could not be symbolic.');
 process.exitCode = counts.wrong === 0 && counts.right / (counts.right + counts.missing) >= leastShare ? 0 : 1;

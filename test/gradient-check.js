@@ -1,6 +1,8 @@
-/** Checks an operator's gradients against central differences, through a running server. */
+/** Checks an operator's gradients against central differences, and traced ones against those, through a running server. */
 import { isFloat } from '../dist/protocol/dtypes.js';
 import { stringifyJson } from '../dist/protocol/json-output.js';
+import { parameterAt, signatureOf } from '../dist/runtime/ops/signatures.js';
+import { isSizingInput } from '../dist/runtime/ops/traits.js';
 
 const precisions = {
   float16: { step: 2 ** -3, noise: 2 ** -10, tolerance: 2e-2, round: Math.fround },
@@ -40,13 +42,14 @@ const withData = (tensor, data) => ({ dtype: tensor.dtype, shape: tensor.shape, 
  * A function under test is a list of commands from the tensors `inputs` to the names `outputs`. Its gradient is one
  * too, with a cotangent for each output as further inputs, and that is how the same check reaches second order.
  */
-function gradientOf({ inputs, sources, commands, outputs }, cotangents, tape) {
+function gradientOf({ inputs, sources, definition, commands, outputs }, cotangents, tape) {
   const seeds = outputs.map((name) => `cotangent of ${name}`);
   const gradients = sources.map((name) => `${tape} gradient for ${name}`);
   return {
     inputs: { ...inputs, ...Object.fromEntries(seeds.map((name, position) => [name, cotangents[position]])) },
     sources: [...sources, ...seeds],
     outputs: gradients,
+    definition,
     commands: [
       { type: 'tape.start', name: tape, watch: sources },
       ...commands,
@@ -63,14 +66,14 @@ function gradientOf({ inputs, sources, commands, outputs }, cotangents, tape) {
   };
 }
 
-async function evaluate(url, { commands, outputs }, variants) {
+async function evaluate(url, { definition = [], commands, outputs }, variants) {
   const reads = outputs.map((name) => ({ type: 'read', name }));
   const lists = variants.map((inputs) => {
     const puts = Object.entries(inputs).map(([name, value]) => ({ type: 'put', name, value }));
     const names = [...puts.map(({ name }) => name), ...commands.flatMap((command) => command.outputs ?? [])];
     return [...puts, ...commands, ...reads, { type: 'release', names: names.filter(Boolean) }];
   });
-  const results = await run(url, lists.flat());
+  const results = (await run(url, [...definition, ...lists.flat()])).slice(definition.length);
   return lists.map((list, index) => {
     const end = (index + 1) * list.length - 1;
     return results.slice(end - reads.length, end).map((tensor) => withData(tensor, tensor.data.map(Number)));
@@ -163,30 +166,41 @@ async function checkOrder(url, subject, order, { random, samples, precision }) {
 }
 
 /**
- * Returns what is wrong, in first and second order, and how many derivatives were compared. It throws the server's
- * error when there is no gradient.
+ * A case as a function under test. It has `op`, `attrs` and `opset`, and:
  *
  * - `inputs`: tensors, bare operands and nulls. Float tensors are run as float64 where that has a kernel, and else as float32.
  * - `constant`: the positions of float tensors that are neither differentiated nor converted.
  * - `outputs`: how many to ask for, or a list with null for each one to skip.
  * - `precision`: 'float32' for a float64 kernel that works in single precision inside.
  */
-export async function checkGradients(url, { op, inputs, attrs, opset, outputs = 1, constant = [], ...options }) {
+function subjectOf(url, { op, inputs, attrs, opset, outputs = 1, constant = [], ...options }) {
   const names = (Array.isArray(outputs) ? outputs : new Array(outputs).fill(true)).map((wanted, at) =>
     wanted ? `output ${at}` : null,
   );
   const isSource = (input, position) => isFloatTensor(input) && !constant.includes(position);
+  // Indices, labels and masks are inputs too, so that their sizes can be symbolic. Axes and the like stay constants.
+  const isData = (input, position) =>
+    input?.shape?.length > 0 &&
+    !isFloatTensor(input) &&
+    !isSizingInput(op, parameterAt(signatureOf(op, opset).inputs, position).name);
 
   const subjectIn = async (dtype) => {
-    const sources = {};
+    const [sources, data] = [{}, {}];
     const operands = inputs.map((input, position) => {
-      if (!isSource(input, position)) return input;
-      sources[`input ${position}`] = { ...input, dtype, data: input.data.map(precisions[dtype].round) };
-      return `input ${position}`;
+      const name = `input ${position}`;
+      if (isSource(input, position)) sources[name] = { ...input, dtype, data: input.data.map(precisions[dtype].round) };
+      else if (isData(input, position)) data[name] = input;
+      else return input;
+      return name;
     });
     const commands = [{ type: 'op', op, inputs: operands, attrs, opset, outputs: names }];
-    const subject = { inputs: sources, sources: Object.keys(sources), commands, outputs: names.filter(Boolean) };
-    const [values] = await evaluate(url, subject, [sources]);
+    const subject = {
+      inputs: { ...sources, ...data },
+      sources: Object.keys(sources),
+      commands,
+      outputs: names.filter(Boolean),
+    };
+    const [values] = await evaluate(url, subject, [subject.inputs]);
     const coarsest = Object.keys(precisions).find(
       (name) => name === dtype || values.some((value) => value.dtype === name),
     );
@@ -195,7 +209,15 @@ export async function checkGradients(url, { op, inputs, attrs, opset, outputs = 
       precision: options.precision ?? coarsest,
     };
   };
-  const { subject, precision } = await subjectIn('float64').catch(() => subjectIn('float32'));
+  return subjectIn('float64').catch(() => subjectIn('float32'));
+}
+
+/**
+ * Returns what is wrong, in first and second order, and how many derivatives were compared. It throws the server's
+ * error when there is no gradient.
+ */
+export async function checkGradients(url, options) {
+  const { subject, precision } = await subjectOf(url, options);
   if (subject.outputs.length === 0 || subject.sources.length === 0) return { problems: [], compared: 0 };
 
   const settings = { random: randomSource(options.seed ?? 1), samples: options.samples ?? 6, precision };
@@ -203,6 +225,81 @@ export async function checkGradients(url, { op, inputs, attrs, opset, outputs = 
   if (first.problems.length > 0) return first;
   const second = await checkOrder(url, first.gradient, 2, { ...settings, samples: Math.ceil(settings.samples / 2) });
   return { problems: second.problems, compared: first.compared + second.compared };
+}
+
+/** The same function as a call of its trace. Each size is a symbol of its own, but for those in `fixed`. */
+function traced({ inputs, commands, outputs, ...rest }, fixed = []) {
+  const ports = Object.entries(inputs).map(([name, { dtype, shape }]) => ({
+    name,
+    dtype,
+    shape: shape.map((size, axis) => (fixed.includes(`${name}[${axis}]`) ? size : `${name}[${axis}]`)),
+  }));
+  const call = { type: 'call', function: 'traced', inputs: Object.keys(inputs), outputs };
+  return {
+    ...rest,
+    inputs,
+    outputs,
+    symbols: ports.flatMap(({ shape }) => shape.filter((size) => typeof size === 'string')),
+    definition: [{ type: 'trace.start', name: 'traced', inputs: ports }, ...commands, { type: 'trace.end', outputs }],
+    commands: [call],
+  };
+}
+
+function differences(form, { outputs }, found, expected, { tolerance }) {
+  return expected.flatMap(({ dtype, shape, data }, position) => {
+    const [other, subject] = [found[position], `${form}: the ${outputs[position]}`];
+    if (other.dtype !== dtype || String(other.shape) !== String(shape))
+      return `${subject} is ${other.dtype} [${other.shape}], and eagerly ${dtype} [${shape}]`;
+    const scale = data.reduce((most, value) => (Number.isFinite(value) ? Math.max(most, Math.abs(value)) : most), 1);
+    const isClose = (value, at) =>
+      Object.is(value, other.data[at]) || Math.abs(value - other.data[at]) <= (tolerance * scale) / 10;
+    const index = data.findIndex((value, at) => !isClose(value, at));
+    return index < 0 ? [] : `${subject}[${index}] is ${other.data[index]}, and eagerly ${data[index]}`;
+  });
+}
+
+/** Traces a gradient with symbolic sizes. Each one that a rule asks to have as a number is fixed, and listed. */
+async function evaluateInTrace(url, gradient, given) {
+  for (const fixed = [...given]; ;) {
+    const subject = traced(gradient, fixed);
+    try {
+      return { found: (await evaluate(url, subject, [subject.inputs]))[0], fixed: fixed.sort() };
+    } catch (error) {
+      const symbols = subject.symbols.filter((symbol) => !symbol.startsWith('cotangent'));
+      if (error.code !== 'UNIMPLEMENTED' || symbols.length === 0) throw error;
+      // A size that was worked out from others has no name that we know.
+      fixed.push(symbols.find((symbol) => error.message.includes(`"${symbol}"`)) ?? symbols.at(-1));
+    }
+  }
+}
+
+/**
+ * Compares the eager gradient of a function under test with two others: the one that a tape inside a trace gives,
+ * and the one through a call. Returns what differs, and the sizes that could not be symbolic, which begin as
+ * the option `fixed`.
+ */
+export async function compareTraced(url, subject, { precision = 'float64', order = 1, ...options } = {}) {
+  const random = randomSource(order);
+  const [values] = await evaluate(url, subject, [subject.inputs]);
+  const cotangents = values.map((value) => withData(value, random.tensor(value.shape).data.map(Math.fround)));
+  const differentiate = (form) => gradientOf(form, cotangents, `tape ${order}`);
+  const gradient = differentiate(subject);
+  if (order > 1) return compareTraced(url, gradient, { ...options, precision, order: order - 1 });
+
+  const [expected] = await evaluate(url, gradient, [gradient.inputs]);
+  const { found, fixed } = await evaluateInTrace(url, gradient, options.fixed ?? []);
+  const [called] = await evaluate(url, differentiate(traced(subject)), [gradient.inputs]);
+  const problems = Object.entries({ 'in a trace': found, 'through a call': called }).flatMap(([form, gradients]) =>
+    differences(form, gradient, gradients, expected, precisions[precision]),
+  );
+  return { problems, fixed, compared: expected.reduce((count, { data }) => count + data.length, 0) };
+}
+
+/** `compareTraced` for a case. */
+export async function checkTracedGradients(url, options) {
+  const { subject, precision } = await subjectOf(url, options);
+  if (subject.outputs.length === 0 || subject.sources.length === 0) return { problems: [], fixed: [], compared: 0 };
+  return compareTraced(url, subject, { precision, order: options.order, fixed: options.fixed });
 }
 
 /** A tap test of a list of cases. One that has any elements must have had something to compare. */

@@ -65,6 +65,10 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
     this.subject = subject;
   }
 
+  get isTracing(): boolean {
+    return this.context.trace !== undefined;
+  }
+
   /** Returns a handle for each output that was asked for. `names` are the operands', for errors. */
   apply(
     asked: Signature,
@@ -188,6 +192,14 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
     if (value instanceof Shadow) throw new Error('A rule read a value that it does not keep.');
     if (!value.constant) throw new NotYetKnown(value, true);
     return elementsOf(value.constant).map(Number);
+  }
+
+  sizesIn(value: Handle | Shadow): Dimensions | undefined {
+    const { trace } = this.context;
+    const handle = handleOf(value);
+    if (handle.constant || handle.device.type !== 'TRACE') return this.valuesOf(value);
+    if (handle.state !== 'ready') throw new NotYetKnown(handle, false);
+    return trace?.find(handle)?.sizes;
   }
 
   async #learn({ handle, needsValues }: NotYetKnown): Promise<void> {

@@ -7,6 +7,7 @@ import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor
 import { elementsOf } from '../../protocol/values.js';
 import type { Dimensions } from '../handle.js';
 import { attributesFromProto } from '../onnx/protos.js';
+import { reductions } from '../ops/traits.js';
 import { freshSymbol } from './symbols.js';
 import type { Facts, Traced } from './traced.js';
 
@@ -75,11 +76,17 @@ const refinements = new Map<string, Refinement>([
 /** Improves on what ONNX's inference found for a node's output. */
 export function refine(node: NodeProto, operands: Operands, inferred: Dimensions | undefined): Dimensions | undefined {
   const refinement = node.domain === '' ? refinements.get(node.opType) : undefined;
-  if (!refinement) return inferred;
+  if (!refinement) return inferred ?? (keepsRank(node) ? operands[0]?.dimensions?.map(() => freshSymbol()) : undefined);
   // Inference takes a list of sizes whose length it does not know for an empty one, so it is not believed about the rank.
   const dimensions = refinement(operands, node);
   if (dimensions?.length !== inferred?.length) return dimensions;
   return dimensions?.map((size, axis) => (typeof inferred![axis] === 'number' ? inferred![axis] : size));
+}
+
+/** Inference gives up on these when their axes or sizes are computed. */
+function keepsRank(node: NodeProto): boolean {
+  if (node.domain !== '') return false;
+  return node.opType === 'Split' || (reductions.includes(node.opType) && attributesFromProto(node).keepdims !== 0);
 }
 
 function sizesIn(list: Traced | undefined): Dimensions | undefined {

@@ -1,5 +1,6 @@
 /** The sizes in a formula. Eagerly they are numbers, and so is all that is worked out from them. */
 import { EagerError, quote } from '../../protocol/errors.js';
+import { isUnnamed } from '../functions/symbols.js';
 import type { Term } from './term.js';
 
 /** A size in a trace that only a call can tell. It may turn out to be any number, 0 and 1 included. */
@@ -18,7 +19,7 @@ export class SymbolicSize {
   }
 
   toString(): string {
-    return this.symbol ?? '?';
+    return isUnnamed(this.symbol ?? null) ? 'null' : this.symbol!;
   }
 }
 
@@ -32,7 +33,9 @@ export function isFixed(sizes: Sizes): sizes is readonly number[] {
 /** For a size that decides which ops a formula is made of. */
 export function fixed(size: Size): number {
   if (typeof size === 'number') return size;
-  const which = size.symbol === undefined ? 'a size that is computed in each call' : `the size ${quote(size.symbol)}`;
+  const which = isUnnamed(size.symbol ?? null)
+    ? 'a size that is computed in each call'
+    : `the size ${quote(size.symbol)}`;
   throw new EagerError('UNIMPLEMENTED', `It needs a number for ${which}. Trace it with fixed sizes there.`);
 }
 

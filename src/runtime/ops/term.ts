@@ -15,6 +15,7 @@ export interface EmitOptions {
 
 /** Where a term's ops go. */
 export interface Emitter<Value extends Typed = Typed> {
+  readonly isTracing: boolean;
   emit(
     op: string,
     operands: readonly (Value | HostTensor | Bare | null)[],
@@ -22,9 +23,11 @@ export interface Emitter<Value extends Typed = Typed> {
     options: EmitOptions,
   ): Value[];
   constant(value: HostTensor): Value;
-  /** These two may have to wait for the engine. Then they throw, and the formula is run again when they can answer. */
+  /** These three may have to wait for the engine. Then they throw, and the formula is run again when they can answer. */
   dimensionsOf(value: Value): readonly (number | string)[];
   valuesOf(value: Value): number[];
+  /** Like `valuesOf`, for a list that a trace may compute. It is undefined where the trace knows none of the elements. */
+  sizesIn(value: Value): readonly (number | string)[] | undefined;
 }
 
 /** A tensor in a formula. A formula must be pure, since it may be run more than once. */
@@ -67,7 +70,10 @@ export class Term {
 
   /** The elements of a list of sizes or offsets, which a trace may compute. */
   get asSizes(): Sizes {
-    return this.values;
+    const known = this.emitter.sizesIn(this.value) ?? range(fixed(this.size)).map(() => undefined);
+    return known.map((size, index) =>
+      typeof size === 'number' ? size : new SymbolicSize(() => this.op('Gather', [index]).cast('int64'), size),
+    );
   }
 
   /** An axis of this tensor, counted from the first. */

@@ -1,6 +1,7 @@
 /** What each mode of `variable.assign` accepts, and the value that it leads to. */
 import { invalid } from '../../protocol/errors.js';
 import { formatShape, sameShape, type Shape } from '../../protocol/tensor.js';
+import { scatterRows } from '../autodiff/rules/placing.js';
 import { op, type Term } from '../ops/term.js';
 import { fits, type DeclaredShape } from './variable.js';
 
@@ -51,5 +52,5 @@ export function appended(current: Term, rank: number, value: Term): Term {
 export function withRows(current: Term, mode: Exclude<Mode, 'append'>, indices: Term, value: Term): Term {
   const list = indices.cast('int64').op('Reshape', [-1]);
   const rows = (mode === 'sub' ? value.subFrom(0) : value).op('Expand', [current.op('Gather', [list]).op('Shape')]);
-  return current.op('ScatterND', [list.op('Unsqueeze', [1]), rows], { reduction: mode === 'set' ? 'none' : 'add' });
+  return scatterRows(current, list.op('Unsqueeze', [1]), rows, mode === 'set' ? 'none' : 'add');
 }

@@ -15,16 +15,33 @@ export function shifted(x: Term, axis: number, distance: number, fill = 0): Term
   return x.op('Pad', [[distance, -distance], fill, [axis]]);
 }
 
-/** Scatters onto zeros, adding up at repeated indices. ONNX Runtime's scatters cannot add in float16. */
-function accumulate(scatter: string, g: Term, indices: Term, shape: Sizes, attributes = {}): Term {
+/**
+ * Sets whole rows, or adds to them, in the order of `rows`, which is an int64 column. ScatterND's threads race on a row
+ * that is named twice. An eager op can have a single thread, but a function's ops all have the same number, so a trace
+ * takes the slower kernel that is safe.
+ */
+export function scatterRows(onto: Term, rows: Term, values: Term, reduction: 'add' | 'none'): Term {
+  if (!onto.emitter.isTracing) return onto.op('ScatterND', [rows, values], { reduction });
+  // With two axes, the kernel would stride down each column.
+  const width = product(onto.shape.slice(1));
+  const places = rows.mul(width).add(positions(rows, [width]));
+  return onto
+    .reshape([-1])
+    .op('ScatterElements', [places.reshape([-1]), values.reshape([-1])], { reduction })
+    .reshape(onto.shape);
+}
+
+/** Scatters onto zeros of this shape. ONNX Runtime's scatters cannot add in float16. */
+function accumulate(g: Term, shape: Sizes, scatter: (zeros: Term, updates: Term) => Term): Term {
   const updates = widened(g);
-  const sums = updates.filled(0, shape).op(scatter, [indices, updates], { ...attributes, reduction: 'add' });
-  return sums.cast(g.dtype);
+  return scatter(updates.filled(0, shape), updates).cast(g.dtype);
 }
 
 /** The transpose of GatherElements from a tensor of this shape. */
 export function ungatherElements(g: Term, indices: Term, axis: number, shape: Sizes): Term {
-  return accumulate('ScatterElements', g, indices, shape, { axis });
+  return accumulate(g, shape, (zeros, updates) =>
+    zeros.op('ScatterElements', [indices, updates], { axis, reduction: 'add' }),
+  );
 }
 
 /** The transpose of Gather from a tensor of this shape, along an axis that is counted from the first. */
@@ -35,7 +52,8 @@ export function ungather(g: Term, indices: Term, axis: number, shape: Sizes): Te
   const updates = g.reshape(gathered);
   // Whole rows, as of an embedding table, need no index for each element.
   if (axis === 0 && shape.length > 1) {
-    return accumulate('ScatterND', updates, indices.cast('int64').reshape([count, 1]), shape);
+    const rows = indices.cast('int64').reshape([count, 1]);
+    return accumulate(updates, shape, (zeros, values) => scatterRows(zeros, rows, values, 'add'));
   }
   const line = indices.reshape(gathered.map((size, at) => (at === axis ? size : 1)));
   return ungatherElements(updates, shape.length === 1 ? line : line.expand(gathered), axis, shape);
