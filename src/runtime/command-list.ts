@@ -171,16 +171,17 @@ export class CommandList implements Waiter {
     const error = report ? this.#lostInput(task, halt) : this.session.toPublicError(thrown);
     if (report) task.report = report;
     if (error && started) {
-      // Some of its steps are with the device, so it fails as a command that ran.
       task.fail(error);
-      task.halts = true;
+      // With steps on a device, it fails as a command that ran. One that only waited is refused in its place in the queue.
+      task.halts = task.steps.length > 0;
+      if (!task.halts) task.revert(error);
     } else if (error && executor.async && !(halt && error.code === 'ABORTED')) {
       return this.#refuse(task, error);
     } else if (error) {
       task.revert(error);
       task.fail(error);
     }
-    if (error && !executor.async) this.#stop = aborted(error);
+    if (error && (!executor.async || (started && !task.halts))) this.#stop = aborted(error);
 
     // Names on an asynchronous executor do not depend on how soon a failure was noticed.
     if (executor.async) task.commitBookkeeping();

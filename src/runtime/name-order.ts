@@ -77,7 +77,9 @@ export class NameOrder {
 /** Every field that may hold a name is read, since a needless wait does no harm. Some hold other things too. */
 function namesRead(command: Command): unknown[] {
   const fields = Object.entries(command).filter(([field]) => field !== 'type' && field !== 'op' && field !== 'id');
-  return fields.flatMap(([field, value]) => (field === 'inputs' || field === 'outputs' ? listed(value) : value));
+  return fields.flatMap(([field, value]): unknown =>
+    field === 'inputs' || field === 'outputs' ? listed(value) : value,
+  );
 }
 
 /** A call may give these by name. */

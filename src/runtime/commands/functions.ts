@@ -31,7 +31,7 @@ export const functionHandlers: Handlers<Types> = {
             ? undefined
             : {
                 patterns: trainable ?? undefined,
-                makeVariable: (weight, value) => makeVariable(prefix + weight, value, replace, context),
+                makeVariables: (weights) => makeVariables(prefix, weights, replace, context),
               },
       });
       const signature = bindFunction(context, name, imported, replace);
@@ -94,13 +94,24 @@ async function bytesOf({ onnx, bytes, uri }: Command<'function.import'>, context
   return context.waitFor(context.session.files.read(uri!));
 }
 
-function makeVariable(name: string, value: HostTensor, replace: boolean | null | undefined, context: Context): Capture {
-  if (name.length > maximumNameLength) {
+/** Every name is checked before any is bound. */
+function makeVariables(
+  prefix: string,
+  weights: ReadonlyMap<string, HostTensor>,
+  replace: boolean | null | undefined,
+  context: Context,
+): Capture[] {
+  const named = [...weights].map(([weight, value]) => [prefix + weight, value] as const);
+  for (const [name] of named) {
+    context.names.checkFree(name, replace);
+    if (name.length <= maximumNameLength) continue;
     throw invalid(
       `The name ${quote(name)} is longer than ${maximumNameLength} characters. Leave that weight out of "trainable".`,
     );
   }
-  const variable = new PrivateVariable(context.upload(value, context.device(undefined)));
-  context.names.bind(context.task, name, variable, replace);
-  return { resource: variable, name };
+  return named.map(([name, value]) => {
+    const variable = new PrivateVariable(context.upload(value, context.device(undefined)));
+    context.names.bind(context.task, name, variable, replace);
+    return { resource: variable, name };
+  });
 }

@@ -1,6 +1,7 @@
 /** Checks the bodies of If, Loop and Scan against ONNX's conventions, and makes a function of each such node. */
 import type { NodeProto } from 'onnx-buf';
 import { invalid, quote } from '../../protocol/errors.js';
+import { stringifyJson } from '../../protocol/json-output.js';
 import { formatDimensions, type Port } from '../../protocol/ports.js';
 import { attributeToProto, nodeProto } from '../onnx/protos.js';
 import type { Attributes } from '../ops/graph.js';
@@ -82,7 +83,7 @@ export function scan(given: Body, attributes: Attributes): Callable {
     const axis = Number(axes?.[position] ?? 0);
     return { ...port, shape: shape?.toSpliced(axis < 0 ? axis + shape.length + 1 : axis, 0, null) };
   });
-  const variant = `Scan ${Object.entries(settings).join(' ')}`;
+  const variant = `Scan ${stringifyJson(settings)}`;
   return around([given], [...states, ...scanned], body.outputs, variant, ({ operands, captures, key, results }) => {
     const attribute = [
       graphAttribute('body', bodyWith(body, captures[0]!, 0, 0)),

@@ -25,7 +25,8 @@ import { withTrainableInputs } from './trainable.js';
 export interface ImportOptions {
   readExternal?: ReadExternal | undefined;
   training?:
-    { patterns: readonly string[] | undefined; makeVariable(name: string, value: HostTensor): Capture } | undefined;
+    | { patterns: readonly string[] | undefined; makeVariables(weights: ReadonlyMap<string, HostTensor>): Capture[] }
+    | undefined;
 }
 
 /** Takes `bytes` over. The model is compiled at once, so that one that cannot run is refused here. */
@@ -56,7 +57,7 @@ export async function importFunction(
     throw error instanceof EagerError ? atNode(proto.graph!.node, error) : error;
   });
 
-  const captures = [...(trained?.weights ?? [])].map(([name, value]) => training!.makeVariable(name, value));
+  const captures = trained ? training.makeVariables(trained.weights) : [];
   const [inputs, outputs] = [declared.inputs.slice(0, inputCount), declared.outputs];
   const callable = { model, inputs, outputs, captures, updates: [], draws, sizesAreLinked: false };
   return new GraphFunction(callable, unchanged && captures.length === 0 ? bytes : undefined);

@@ -1,5 +1,4 @@
 /** What this server can run, for error messages and for `GET /v1/ops`. */
-import type { Dtype } from '../../protocol/dtypes.js';
 import { EagerError } from '../../protocol/errors.js';
 import type { TypeBindings } from './graph.js';
 import { canLower } from './lowering/lower.js';

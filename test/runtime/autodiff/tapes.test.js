@@ -268,10 +268,12 @@ t.test('GET /v1/ops tells a rule from a flat operator and from a missing rule', 
     'DeformConv',
     'DequantizeLinear',
     'LinearClassifier',
+    'Loop',
     'OneHot',
     'OptionalGetElement',
     'SVMClassifier',
     'SVMRegressor',
+    'Scan',
   ]);
 });
 

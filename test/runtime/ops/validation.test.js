@@ -134,7 +134,7 @@ t.test('GET /v1/ops describes each operator', async (t) => {
   t.ok(byName.Where.inputs[1].dtypes.includes('bool'));
   t.strictSame(
     ops.filter(({ supported, name }) => !supported && !/Sequence/.test(name)).map(({ name }) => name),
-    ['CastMap', 'DictVectorizer', 'If', 'ImageDecoder', 'Loop', 'Optional', 'Scan', 'ZipMap'],
+    ['CastMap', 'DictVectorizer', 'ImageDecoder', 'Optional', 'ZipMap'],
   );
   t.match(await server.call('GET', '/v1/ops/ReduceSum?opset=12'), { since: 11, attributes: [{ name: 'axes' }] });
   t.match(await server.call('GET', '/v1/ops/Rleu'), { status: 404, error: { message: /"Relu"/ } });
