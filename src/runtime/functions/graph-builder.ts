@@ -128,7 +128,8 @@ export class GraphBuilder {
       }),
     );
     const renamed = renameGraph(graph, (old) => names.get(old) ?? names.set(old, fresh(old)).get(old)!);
-    return new Model(modelOf(renamed, opsetsFor(renamed.node)), true);
+    const weightTypes = renamed.initializer.map(({ dataType }) => dataType);
+    return new Model(modelOf(renamed, opsetsFor(renamed.node, weightTypes)), true);
   }
 
   /** The node with names that are this graph's. */

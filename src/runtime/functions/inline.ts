@@ -3,12 +3,13 @@ import type { GraphProto, NodeProto } from 'onnx-buf';
 import { within } from '../../protocol/errors.js';
 import { allValueNames, namer } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
-import { nodeProto, nodeToProto, opsetsOf, type Opsets } from '../onnx/protos.js';
+import { nodeProto, nodeToProto, opsetsOf, portFromProto, type Opsets } from '../onnx/protos.js';
 import { upgradeNode } from '../onnx/upgrade.js';
 import type { Graph } from '../ops/graph.js';
 import { lower } from '../ops/lowering/lower.js';
 import type { GraphBuilder } from './graph-builder.js';
 import { describeNode, originKey, type Model } from './model.js';
+import { freshSymbol } from './symbols.js';
 import type { Traced } from './traced.js';
 
 /** What each name of the graph that is being added stands for. */
@@ -54,7 +55,13 @@ export async function inlineModel(
 ): Promise<{ outputs: Traced[]; scope: Scope }> {
   const scope: Scope = new Map(graph.input.map(({ name }, position) => [name, inputs[position]!]));
   await addGraph(builder, upgraded(graph, opsetsOf(proto)), scope, hooks);
-  return { outputs: graph.output.map(({ name }) => scope.get(name)!), scope };
+  const outputs = graph.output.map((info) => {
+    const [value, declared] = [scope.get(info.name)!, portFromProto(info)?.shape];
+    // Some operators have no inference. Declared sizes are often a sample's, and no sizes may mean any rank.
+    if (declared?.length) value.dimensions ??= declared.map(() => freshSymbol());
+    return value;
+  });
+  return { outputs, scope };
 }
 
 export function upgraded(graph: GraphProto, opsets: Opsets): GraphProto {
@@ -71,12 +78,24 @@ async function addGraph(builder: GraphBuilder, graph: GraphProto, scope: Scope, 
       continue;
     }
     try {
-      bind(scope, node.output, await (hooks.replace?.(node, scope) ?? builder.add(node, scope)));
+      bind(scope, node.output, await (hooks.replace?.(node, scope) ?? addNode(builder, node, scope)));
     } catch (error) {
       throw within(describeNode(node), error);
     }
     hooks.visit?.(node, scope);
   }
+}
+
+/** Range's kernel takes a list of one number for a scalar, and models rely on that, but inference refuses to know of it. */
+async function addNode(builder: GraphBuilder, node: NodeProto, scope: Scope): Promise<readonly (Traced | undefined)[]> {
+  if (node.opType !== 'Range') return builder.add(node, scope);
+  const scalars: Scope = new Map();
+  for (const name of node.input) {
+    const value = scope.get(name)!;
+    const squeeze = () => builder.add(nodeProto('Squeeze', [name], [`${name}.scalar`]), scope);
+    scalars.set(name, value.dimensions?.join() === '1' ? (await squeeze())[0]! : value);
+  }
+  return builder.add(node, scalars);
 }
 
 export function branchOf({ attribute }: NodeProto, condition: boolean): GraphProto {

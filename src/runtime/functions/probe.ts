@@ -55,7 +55,11 @@ export async function probe(device: Device, node: NodeProto, inputs: readonly Tr
     initializer: tensors.flatMap((input) => (knownOf(input) ? tensorToProto(knownOf(input)!, rename(input.name)) : [])),
     output: outputs.map((name) => untyped(rename(name))),
   };
-  const answer = await infer(device, modelOf(graph, opsetsFor(nodes)), folds ? smallElements : 0);
+  const opsets = opsetsFor(
+    nodes,
+    tensors.map(({ elementType }) => elementType),
+  );
+  const answer = await infer(device, modelOf(graph, opsets), folds ? smallElements : 0);
   return answer.outputs.map(({ elementType, shape }) => {
     const dimensions = symbols.undo(shape);
     if (answer.value) return { elementType, dimensions, ...codes.decode(answer.value) };

@@ -172,6 +172,8 @@ const crop: Upgrade = (draft) => {
 };
 
 const meanVarianceNormalization: Upgrade = (draft) => {
+  // ONNX's checker fails on the newer forms unless their default axes are spelt out.
+  if (draft.attribute('axes')) return;
   const [x, axes] = [draft.input(0), draft.take('across_channels')?.i ? [0, 1, 2, 3] : [0, 2, 3]];
   if (draft.take('normalize_variance')?.i !== 0n) return draft.set({ axes });
   draft.become('Sub', [x, draft.add('ReduceMean', [x, draft.integers(axes)])]);
@@ -221,7 +223,7 @@ const table: readonly (readonly [string, number, Upgrade])[] = [
   ['Crop', 10, crop],
   ['DynamicSlice', 10, (draft) => (draft.node.opType = 'Slice')],
   ['ImageScaler', 10, imageScaler],
-  ['MeanVarianceNormalization', 9, meanVarianceNormalization],
+  ['MeanVarianceNormalization', Infinity, meanVarianceNormalization],
   ['ParametricSoftplus', 10, scaledActivation('Softplus')],
   ['Scale', 10, (draft) => draft.become('Mul', [draft.input(0), setting(draft, 'scale', 1)])],
   ['ScaledTanh', 10, scaledActivation('Tanh')],

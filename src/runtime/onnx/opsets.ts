@@ -19,6 +19,8 @@ const opsetsOfTypes = new Map<number, number>([
   [DataType.INT2, 25],
 ]);
 
+const typeAttributes = new Set(['to', 'output_dtype']);
+
 /** ONNX Runtime's own domains. It also keeps a few operators in the default one that ONNX does not define. */
 const runtimeDomains = /^com\.(microsoft(\.nchwc)?|ms\.internal\.nhwc)$/;
 const runtimeOperators = new Set([
@@ -66,19 +68,21 @@ function lowestOpsetFor(node: NodeProto): number {
   const fits = ({ attributes, inputs }: Signature): boolean =>
     node.attribute.every(({ name }) => name in attributes) &&
     node.input.every((name, position) => !name || parameterAt(inputs, position));
-  const typeOpsets = node.attribute.map(({ name, t, i }) =>
-    opsetsOfTypes.get(t?.dataType ?? (name === 'to' || name === 'output_dtype' ? Number(i) : 0)),
-  );
-  return typeOpsets.reduce<number>(
-    (lowest, opset = 1) => Math.max(lowest, opset),
-    formsOf(node).find(fits)?.since ?? 1,
-  );
+  const types = node.attribute.map(({ name, t, i }) => t?.dataType ?? (typeAttributes.has(name) ? Number(i) : 0));
+  return Math.max(formsOf(node).find(fits)?.since ?? 1, lowestOpsetWith(types));
 }
 
-/** For nodes in their newest forms: the lowest opsets, from the usual ones up, at which all are valid and can run. */
-export function opsetsFor(nodes: readonly NodeProto[]): Map<string, number> {
+function lowestOpsetWith(elementTypes: readonly number[]): number {
+  return elementTypes.reduce((lowest, type) => Math.max(lowest, opsetsOfTypes.get(type) ?? 1), 1);
+}
+
+/**
+ * For nodes in their newest forms: the lowest opsets, from the usual ones up, at which all are valid and can run.
+ * `elementTypes` are those of the graph's inputs and weights.
+ */
+export function opsetsFor(nodes: readonly NodeProto[], elementTypes: readonly number[] = []): Map<string, number> {
   const all = allNodes(nodes);
-  const opsets = new Map([['', usualOpsets['']!]]);
+  const opsets = new Map([['', Math.max(usualOpsets['']!, lowestOpsetWith(elementTypes))]]);
   const newest = new Map<string, string>();
   for (const node of all) {
     const { domain, opType } = node;
@@ -86,10 +90,10 @@ export function opsetsFor(nodes: readonly NodeProto[]): Map<string, number> {
     opsets.set(domain, Math.max(sofar, needed));
     if (needed > sofar) newest.set(domain, opType);
   }
-  for (const node of newest.size > 0 ? all : []) {
+  for (const node of all) {
     const [opset, highest] = [opsets.get(node.domain)!, highestOpsetWithKernel(formsOf(node))];
     if (opset <= highest) continue;
-    const message = `${node.opType} runs only up to opset ${highest}, so it cannot share a function with ${newest.get(node.domain)}, which needs opset ${opset}.`;
+    const message = `${node.opType} runs only up to opset ${highest}, so it cannot share a function with ${newest.get(node.domain) ?? 'a weight'}, which needs opset ${opset}.`;
     throw new EagerError('UNIMPLEMENTED', message, { reason: 'KERNEL_MISSING' });
   }
   return opsets;

@@ -14,7 +14,7 @@ import { inlineFunctions } from './local-functions.js';
 import { changed, mapSubgraphs } from './messages.js';
 import { checkOpsets } from './opsets.js';
 import { inOrder } from './order.js';
-import { attributesFromProto, attributeToProto, modelOf, nodeProto } from './protos.js';
+import { attributesFromProto, attributeToProto, modelOf, nodeProto, portFromProto } from './protos.js';
 import { completeWeights, growthFrom, type ReadExternal } from './weights.js';
 
 /** Before this version of the format, every weight had to be an input too. */
@@ -27,7 +27,7 @@ const precompiled = new Set(['EPContext', 'Snpe']);
 /**
  * The result has no local functions, sparse or external tensors, or weights among its inputs. Its nodes are in order
  * and have unique names, and ONNX Runtime reads no file to load it. `unchanged` says that `bytes` as they came are a
- * self-contained model with the same inputs and outputs. They may be stored or sent on, but an engine is given only
+ * valid, self-contained model with the same inputs and outputs. They may be stored or sent on, but an engine is given only
  * `proto`, because two parsers need not agree on malformed bytes.
  */
 export async function readModel(
@@ -49,12 +49,23 @@ export async function readModel(
   const ordered = inOrder(withoutWeightInputs(settle(flat, nodeNamer(flat), isOld)));
   const graph = withoutZipMaps(ordered);
   checkBoundary(graph);
-  const proto = modelOf(graph, checkOpsets(graph.node, opsets), isOld ? firstWithConstants : model.irVersion);
+  const used = checkOpsets(graph.node, opsets);
+  const wasTidy =
+    model.graph.name !== '' &&
+    inSameOrder(flat, ordered) &&
+    graph.output.every((info) => portFromProto(info)?.shape) &&
+    [...used.keys()].every((domain) => opsets.has(domain));
+  const proto = modelOf(graph, used, isOld ? firstWithConstants : model.irVersion);
   const { docString, metadataProps } = model;
   return {
     proto: changed(proto, { docString, metadataProps }),
-    unchanged: !hadExternalData && graph === ordered && !hasRuntimeFormatMark(bytes),
+    unchanged: !hadExternalData && graph === ordered && wasTidy && !hasRuntimeFormatMark(bytes),
   };
+}
+
+function inSameOrder(first: GraphProto, second: GraphProto): boolean {
+  const [before, after] = [allNodes(first.node), allNodes(second.node)];
+  return before.every(({ output }, position) => output === after[position]!.output);
 }
 
 /** The default domain has two names. */

@@ -1,7 +1,7 @@
 import { mkdirSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join, relative } from 'node:path';
 import { gzipSync } from 'node:zlib';
-import { create } from '@bufbuild/protobuf';
+import { create, fromBinary } from '@bufbuild/protobuf';
 import { BinaryWriter, WireType } from '@bufbuild/protobuf/wire';
 import {
   AttributeProto_AttributeType as AttributeType,
@@ -135,6 +135,21 @@ t.test('models as exporters write them', async (t) => {
   })) {
     t.strictSame(await run(given), [[11, 18]], title);
   }
+});
+
+t.test('an export is the file that came, unless that had to be put right', async (t) => {
+  const exported = async (given) => {
+    const { results } = await server.run(importModel('f', given), { type: 'function.export', name: 'f' });
+    return Buffer.from(results[1].onnx, 'base64');
+  };
+  t.strictSame(await exported(relu), model(relu));
+  const backwards = fromBinary(ModelProtoSchema, await exported(fromX([node('Neg', 'z', 'y'), node('Abs', 'x', 'z')])));
+  t.strictSame(
+    backwards.graph.node.map(({ opType }) => opType),
+    ['Abs', 'Neg'],
+  );
+  const untyped = fromBinary(ModelProtoSchema, await exported({ ...relu, outputs: { y: null } }));
+  t.match(untyped.graph.output[0].type, typeOf(pair));
 });
 
 const sparseAttribute = (sparseTensor) =>

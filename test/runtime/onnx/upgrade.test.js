@@ -1,4 +1,5 @@
 /** A model that is called runs at its own opset. In a trace its nodes are upgraded, and must give the same answers. */
+import { TensorProto_DataType as DataType } from 'onnx-buf';
 import t from 'tap';
 import { call, float, floats, graph, importModel, node, weight } from '../../models.js';
 import { op, serve, tensor } from '../../support.js';
@@ -97,6 +98,26 @@ const cases = [
         node('Scan', ['', 'start', 'x'], ['y0', 'y1'], { body: runningSum, num_scan_inputs: 1, directions: [1] }),
       ],
       outputs: { y0: 'float32', y1: 'float32' },
+    },
+  },
+  {
+    title: 'Range with lists of one number',
+    x: tensor('float32', [4], [1]),
+    model: {
+      weights: { one: list([1]) },
+      nodes: [node('Range', ['one', 'x', 'one'], 'y0')],
+      outputs: { y0: 'float32' },
+    },
+  },
+  {
+    title: 'a weight of a type from opset 25',
+    x: tensor('float32', [0.5], []),
+    model: {
+      opset: 25,
+      irVersion: 13,
+      weights: { w: { ...weight('uint8', [1], [0b11100100]), dataType: DataType.UINT2, dims: [4n] } },
+      nodes: [node('DequantizeLinear', ['w', 'x'], 'y0')],
+      outputs: { y0: 'float32' },
     },
   },
   {
