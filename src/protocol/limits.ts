@@ -34,3 +34,7 @@ export const maximumTraceNodes = 200_000;
 export const maximumTraceDepth = 16;
 /** Protocol Buffers can encode no more, less some room for the nodes. */
 export const maximumWeightBytes = 2 * GiB - 64 * MiB;
+
+export const maximumCpuDevices = 64;
+/** For each session, and the most devices that one custom device may stand for, counting through nested ones. */
+export const maximumCustomDevices = 256;

@@ -1,7 +1,9 @@
 import { z } from 'zod';
 import { inFlightLimit } from './commands.js';
-import { maximumTimerMilliseconds } from './limits.js';
+import { maximumCpuDevices, maximumTimerMilliseconds } from './limits.js';
 import { size } from './schemas.js';
+
+const placement = z.enum(['silent', 'warn', 'explicit']);
 
 export const sessionOptions = z.strictObject({
   async: z.boolean().nullish().describe("Makes the session's own executor asynchronous."),
@@ -17,6 +19,14 @@ export const sessionOptions = z.strictObject({
     .max(maximumTimerMilliseconds / 1000)
     .nullish()
     .describe('How long the session lives with no use and no open socket.'),
+  device: z.string().max(256).nullish().describe('Where a tensor goes when nothing else decides. By default CPU:0.'),
+  placement: placement
+    .nullish()
+    .describe("What happens to an input on another device than its op's. By default silent."),
+  softPlacement: z.boolean().nullish().describe('Falls back to the CPU when a device is absent or lacks a kernel.'),
+  logPlacement: z.boolean().nullish().describe("Writes each op's device to the server's log."),
+  cpuDevices: z.int().min(1).max(maximumCpuDevices).nullish().describe('Each is an engine of its own.'),
+  threads: z.int().min(1).nullish().describe('For each CPU device. By default they share out the cores.'),
 });
 export type SessionOptions = z.infer<typeof sessionOptions>;
 
@@ -33,6 +43,11 @@ export const sessionDescription = z
     isolation: z.enum(['shared', 'dedicated']),
     seed: sessionOptions.shape.seed,
     idleSeconds: z.number(),
+    device: z.string(),
+    placement,
+    softPlacement: z.boolean(),
+    logPlacement: z.boolean(),
+    cpuDevices: size,
     names: z.array(z.string()).describe('The live names.'),
     tensors: size.describe('How many tensors the session holds, named or not.'),
     bytes: size.describe('How many bytes they take.'),

@@ -8,7 +8,7 @@ import { Files } from '../storage/files.js';
 import { Folder } from '../storage/folder.js';
 import { usableCores } from './devices/cores.js';
 import { EnginePool, type Purpose } from './devices/engine-pool.js';
-import { cpuName, LocalDevice } from './devices/local-device.js';
+import { cpuDevicesFor, cpuName } from './devices/local-device.js';
 import { Session } from './session.js';
 import { SharedVariables } from './variables/shared.js';
 
@@ -60,7 +60,7 @@ export class Tenant {
   }
 
   describeDevices(): DeviceDescription[] {
-    return [{ name: cpuName, type: 'CPU', incarnation: `${incarnation}-${this.engines.deaths}` }];
+    return [{ name: cpuName(0), type: 'CPU', incarnation: `${incarnation}-${this.engines.deaths}` }];
   }
 
   openSession(options: SessionOptions): Session {
@@ -105,7 +105,7 @@ export class Tenant {
 
   #newSession(id: string, given: SessionOptions, purpose: Purpose, log: Logger, onIdle?: () => void): Session {
     const options = { ...given, idleSeconds: given.idleSeconds ?? this.options.idleSeconds };
-    const devices = [new LocalDevice(this.engines, purpose)] as const;
+    const devices = cpuDevicesFor(this.engines, purpose, options);
     const { variables: sharedVariables, files, limits } = this;
     return new Session({ id, options, devices, sharedVariables, files, limits, log, onIdle });
   }

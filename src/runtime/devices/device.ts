@@ -22,6 +22,8 @@ export interface OutputFacts {
   /** Only a trace may not know it. */
   shape: Shape | undefined;
   byteLength: number;
+  /** Whether an accelerator's tensor lies in the host's memory. */
+  inHostMemory?: boolean | undefined;
 }
 
 /** With none of these, the work was dropped. */
@@ -64,6 +66,8 @@ export interface Device {
    * Once a put, a run or a call has failed, the lane's later ones are dropped until `cancel`.
    */
   submit(lane: number, step: DeviceStep): void;
+  /** Why it cannot run the work, if it cannot. A promise says to ask again, once the device has found out. */
+  refusal?(work: Extract<Work, { kind: 'run' | 'call' }>): EagerError | undefined | Promise<unknown>;
   /** Drops the lane's steps that have not started. */
   cancel(lane: number, spareReads: boolean): void;
   /** Makes the shared value, as it is now, the tensor `id`. Only what the device has not seen of it is moved. */

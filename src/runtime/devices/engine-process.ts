@@ -50,6 +50,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   #nextStepId = wire.greeting + 1;
   #flushScheduled = false;
   #lastSign = 0;
+  #threads: number | undefined;
   #announced = wire.greeting;
 
   constructor(private readonly options: EngineOptions) {
@@ -105,6 +106,14 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     this.#addStep(id, lane, step);
     if (this.#requests.size >= batchSize) this.#flush();
     else this.#flushSoon();
+  }
+
+  useThreads(count = this.options.threads): void {
+    if (count === (this.#threads ?? this.options.threads)) return;
+    this.#threads = count;
+    // A compiled model keeps the threads that it was made with.
+    this.#models.close();
+    this.#requests.add({ kind: 'threads', count });
   }
 
   cancel(lane: number, spareReads: boolean): void {

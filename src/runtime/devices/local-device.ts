@@ -1,15 +1,16 @@
 import { randomUUID } from 'node:crypto';
 import { EagerError } from '../../protocol/errors.js';
+import type { SessionOptions } from '../../protocol/sessions.js';
 import type { SharedValue } from '../variables/shared.js';
+import { usableCores } from './cores.js';
 import { localTask } from './device-names.js';
 import type { Device, DeviceStep, Incarnation } from './device.js';
 import type { EnginePool, Lease, Purpose } from './engine-pool.js';
 
-export const cpuName = `${localTask}/device:CPU:0`;
+export const cpuName = (index: number): string => `${localTask}/device:CPU:${index}`;
 
 /** A session's CPU: a lease on an engine, which is taken anew when the engine dies. */
 export class LocalDevice implements Device {
-  readonly name = cpuName;
   readonly type = 'CPU';
   incarnation = newIncarnation();
   #lease: Lease | undefined;
@@ -17,6 +18,9 @@ export class LocalDevice implements Device {
   constructor(
     private readonly pool: EnginePool,
     private readonly purpose: Purpose,
+    readonly name: string,
+    /** Only for an engine that is not shared. By default a kernel may use every core. */
+    private readonly threads?: number,
   ) {
     this.#takeLease();
   }
@@ -55,6 +59,7 @@ export class LocalDevice implements Device {
 
   #takeLease(): Lease {
     this.#lease = this.pool.lease(this.purpose);
+    this.#lease.engine.useThreads(this.threads);
     this.#lease.engine.once('death', this.#restart);
     return this.#lease;
   }
@@ -72,4 +77,23 @@ export class LocalDevice implements Device {
 
 function newIncarnation(): Incarnation {
   return { id: randomUUID(), tensors: 0, bytes: 0 };
+}
+
+/** A device with its own share of the cores needs its own engine. If one cannot be had, none is kept. */
+export function cpuDevicesFor(
+  pool: EnginePool,
+  purpose: Purpose,
+  { cpuDevices, threads }: SessionOptions,
+): [LocalDevice, ...LocalDevice[]] {
+  const count = cpuDevices ?? 1;
+  if (count === 1 && !threads) return [new LocalDevice(pool, purpose, cpuName(0))];
+  const share = Math.min(threads ?? Math.max(Math.floor(usableCores() / count), 1), usableCores());
+  const devices: LocalDevice[] = [];
+  try {
+    while (devices.length < count) devices.push(new LocalDevice(pool, 'dedicated', cpuName(devices.length), share));
+  } catch (error) {
+    for (const device of devices) device.close();
+    throw error;
+  }
+  return devices as [LocalDevice];
 }

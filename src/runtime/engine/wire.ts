@@ -45,6 +45,7 @@ export type Request =
   /** The same for a model, whose number stands for it until it is dropped. */
   | { kind: 'model'; number: number; bytes: WireTensor; serial: boolean }
   | { kind: 'drop'; model: number }
+  | { kind: 'threads'; count: number }
   | { kind: 'free'; tensors: number[] }
   /** These three take effect on arrival, and keep the replicas of shared values, whose ids are negative. */
   | { kind: 'store'; output: number; tensor: WireTensor }

@@ -107,6 +107,8 @@ export class Worker {
       case 'drop':
         this.#models.get(request.model)!.release();
         return void this.#models.delete(request.model);
+      case 'threads':
+        return void (this.settings.threads = request.count);
       case 'free':
         return request.tensors.forEach((id) => tensors.free(id));
       case 'cancel':
