@@ -10,6 +10,7 @@ import { modelOf, tensorInfo, tensorToProto } from '../onnx/protos.js';
 import { opsetsFor } from '../onnx/upgrade.js';
 import { broadcasting, modular, reductions, selecting, shapePreserving } from '../ops/traits.js';
 import { infer, untyped } from './inference.js';
+import { corrected } from './misinferred.js';
 import { carriesSizes, measure, refine, SizeCodes } from './size-flow.js';
 import { Renumbering } from './symbols.js';
 import { smallElements, type Facts, type Traced } from './traced.js';
@@ -60,8 +61,8 @@ export async function probe(device: Device, node: NodeProto, inputs: readonly Tr
     tensors.map(({ elementType }) => elementType),
   );
   const answer = await infer(device, modelOf(graph, opsets), folds ? smallElements : 0);
-  return answer.outputs.map(({ elementType, shape }) => {
-    const dimensions = symbols.undo(shape);
+  return answer.outputs.map(({ elementType, shape }, position) => {
+    const dimensions = corrected(node, operands, position, symbols.undo(shape));
     if (answer.value) return { elementType, dimensions, ...codes.decode(answer.value) };
     const isFinal = isConcrete(dimensions) && operands.every((operand) => !operand || isConcrete(operand.dimensions));
     return {

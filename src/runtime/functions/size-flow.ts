@@ -65,11 +65,13 @@ export class SizeCodes {
   }
 }
 
-type Refinement = (operands: Operands, node: NodeProto) => Dimensions | undefined;
+type Refinement = (operands: Operands, node: NodeProto, inferred: Dimensions | undefined) => Dimensions | undefined;
 
 const refinements = new Map<string, Refinement>([
   ['ConstantOfShape', ([shape]) => sizesIn(shape)],
   ['Expand', ([data, shape]) => broadcast(data?.dimensions, sizesIn(shape))],
+  ['MaxUnpool', ([, , shape], _, inferred) => sizesIn(shape) ?? inferred],
+  ['MeanVarianceNormalization', ([data]) => data?.dimensions],
   ['Reshape', ([data, shape], node) => reshaped(data?.dimensions, sizesIn(shape), node)],
 ]);
 
@@ -78,7 +80,7 @@ export function refine(node: NodeProto, operands: Operands, inferred: Dimensions
   const refinement = node.domain === '' ? refinements.get(node.opType) : undefined;
   if (!refinement) return inferred ?? (keepsRank(node) ? operands[0]?.dimensions?.map(() => freshSymbol()) : undefined);
   // Inference takes a list of sizes whose length it does not know for an empty one, so it is not believed about the rank.
-  const dimensions = refinement(operands, node);
+  const dimensions = refinement(operands, node, inferred);
   if (dimensions?.length !== inferred?.length) return dimensions;
   return dimensions?.map((size, axis) => (typeof inferred![axis] === 'number' ? inferred![axis] : size));
 }
@@ -98,7 +100,7 @@ function sizesIn(list: Traced | undefined): Dimensions | undefined {
   );
 }
 
-function broadcast(first: Dimensions | undefined, second: Dimensions | undefined): Dimensions | undefined {
+export function broadcast(first: Dimensions | undefined, second: Dimensions | undefined): Dimensions | undefined {
   if (!first || !second) return undefined;
   const length = Math.max(first.length, second.length);
   return Array.from({ length }, (_, axis) => {

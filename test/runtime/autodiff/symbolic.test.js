@@ -17,6 +17,8 @@ const call = (name, inputs, outputs) => ({ type: 'call', function: name, inputs,
 const image = [floats(2, 2, 5, 6), floats(3, 2, 2, 3), floats(3)];
 const strided = { strides: [2, 2], pads: [1, 0, 0, 1] };
 const channelsAndWeight = ['input 0[1]', ...[0, 1, 2, 3].map((axis) => `input 1[${axis}]`)];
+const allButBatch = [...channelsAndWeight, 'input 0[2]', 'input 0[3]'].sort();
+const headed = { q_num_heads: 2, kv_num_heads: 1, is_causal: 1, scale: 0.5 };
 
 const cases = [
   use('Mul', [floats(2, 1, 3), floats(4, 1)]),
@@ -24,8 +26,9 @@ const cases = [
   use('Add', [floats(0, 3), floats(1, 3)]),
   use('MatMul', [floats(2, 3, 4), floats(4, 2)]),
   use('MatMul', [floats(1, 3, 4), floats(2, 4, 2)]),
+  use('MatMul', [floats(2, 2, 3), floats(2, 3, 0)]),
   use('Gemm', [floats(3, 2), floats(4, 2), floats(1, 4)], { transB: 1 }),
-  use('Einsum', [floats(2, 2, 3), floats(2, 3, 2)], { equation: 'bij,bjk->bik' }),
+  use('Einsum', [floats(1, 2, 3), floats(2, 3, 2)], { equation: 'bij,bjk->bik' }),
   use('ReduceMean', [floats(2, 3, 2), [1]], { keepdims: 0 }),
   use('Concat', [floats(2, 1), floats(2, 3)], { axis: 1 }),
   use('Split', [floats(2, 4)], { axis: 1 }, { outputs: [null, true] }),
@@ -35,9 +38,12 @@ const cases = [
   use('SoftmaxCrossEntropyLoss', [floats(3, 4), integers([0, 3, 1], [3])]),
   use('LayerNormalization', [floats(2, 3, 4), floats(4), floats(4)]),
   use('Conv', image, strided, { fixed: channelsAndWeight }),
-  use('Conv', image, strided, { fixed: [...channelsAndWeight, 'input 0[2]', 'input 0[3]'].sort() }),
-  use('MaxPool', [floats(2, 2, 4, 4)], { kernel_shape: [2, 2], strides: [2, 2] }),
-  use('Attention', [floats(2, 4, 3, 2), floats(2, 2, 3, 2), floats(2, 2, 3, 2)], { is_causal: 1, scale: 0.5 }),
+  use('Conv', image, strided, { fixed: allButBatch }),
+  use('Conv', [floats(0, 2, 3, 3), floats(3, 2, 2, 2)], {}, { fixed: allButBatch }),
+  use('Conv', [floats(0, 2, 3, 3), floats(3, 2, 1, 1)], {}, { fixed: allButBatch }),
+  use('ConvTranspose', [floats(1, 2, 3, 3), floats(2, 1, 2, 2)], { output_shape: [2, 4] }, { fixed: allButBatch }),
+  use('MaxPool', [floats(2, 2, 4, 4)], { kernel_shape: [1, 2], strides: [2, 2], ceil_mode: 1 }),
+  use('Attention', [floats(2, 3, 4), floats(2, 3, 2), floats(2, 3, 2)], headed),
   use('GRU', [floats(2, 3, 2), floats(1, 6, 2), floats(1, 6, 2)], { hidden_size: 2 }, { fixed: ['input 0[0]'] }),
 ];
 

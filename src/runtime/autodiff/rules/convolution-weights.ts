@@ -3,7 +3,7 @@
  * times the window's value. ONNX has no operator for it, and copies cost as much as products, so the layouts matter.
  */
 import { elementCount } from '../../../protocol/tensor.js';
-import { times } from '../../ops/sizes.js';
+import { isFixed, product, times } from '../../ops/sizes.js';
 import { op, range, type Term } from '../../ops/term.js';
 import {
   after,
@@ -99,13 +99,22 @@ function pointwise(image: Term, values: Term, windows: Windows<number>): Term {
     return byTaps(sampled, values, dense, 1);
   }
 
-  // Einsum makes a transposed copy of its second operand, so that is the smaller one.
-  const space = 'xyz'.slice(0, windows.length);
-  const products =
-    channels > filters
-      ? op('Einsum', [sampled, values], { equation: `nc${space},nf${space}->nfc` })
-      : op('Einsum', [values, sampled], { equation: `nf${space},nc${space}->nfc` });
+  const products = imageProducts(values, sampled, channels > filters);
   return products.sum([0]).reshape([filters, channels, ...each(windows, 'kernel')]);
+}
+
+/** [batch, filters, channels]: for each image, the sums over its pixels of each filter's values times each channel. */
+function imageProducts(values: Term, image: Term, imageIsLarger: boolean): Term {
+  // An empty batch would crash Einsum. In a graph, MatMul takes in the transpose.
+  if (!isFixed(image.shape)) {
+    const [rows, columns] = [values, image].map((x) => x.reshape([...x.shape.slice(0, 2), product(spatialShape(x))]));
+    return rows!.matMul(columns!.transpose([0, 2, 1]));
+  }
+  // Einsum makes a transposed copy of its second operand, so that is the smaller one.
+  const space = 'xyz'.slice(0, image.rank - 2);
+  return imageIsLarger
+    ? op('Einsum', [image, values], { equation: `nc${space},nf${space}->nfc` })
+    : op('Einsum', [values, image], { equation: `nf${space},nc${space}->nfc` });
 }
 
 /**

@@ -2,6 +2,7 @@ import { fixed, larger, minus, plus } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
 import { rule, zeros, type Backward, type Gradients, type Rules } from '../rule.js';
 import { weightGradient } from './convolution-weights.js';
+import { zeroIfEmpty } from './empty-sums.js';
 import {
   convolve,
   extent,
@@ -61,7 +62,7 @@ export const convolutionRules: Rules = {
     const windows = windowsOf(spatialShape(x), spatialShape(g), spatialShape(w), attributes);
     return withBias(step, windows, [
       () => spread(g, w, windows, attributes.group),
-      () => weightGradient(x, g, windows, attributes.group),
+      () => zeroIfEmpty(weightGradient(x, g, windows, attributes.group), w.shape, [x.shape[0]!]),
     ]);
   }),
 
@@ -71,7 +72,7 @@ export const convolutionRules: Rules = {
     const windows = transposedWindows(step);
     return withBias(step, windows, [
       () => convolve(g, w, windows, attributes.group),
-      () => weightGradient(g, x, windows, attributes.group),
+      () => zeroIfEmpty(weightGradient(g, x, windows, attributes.group), w.shape, [x.shape[0]!]),
     ]);
   }),
 

@@ -7,10 +7,10 @@ import { positions } from './placing.js';
 const letters = [...'abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ'];
 
 /** An equation with its output stated, and a letter for each axis under an ellipsis. */
-function spellOut(equation: string, operands: readonly Term[]): { inputs: string[]; output: string } {
+export function spellOut(equation: string, ranks: readonly number[]): { inputs: string[]; output: string } {
   const [left, right] = equation.replaceAll(' ', '').split('->') as [string, string?];
   const inputs = left.split(',');
-  const hidden = inputs.map((labels, at) => operands[at]!.rank - labels.replace('...', '').length);
+  const hidden = inputs.map((labels, at) => ranks[at]! - labels.replace('...', '').length);
   const most = Math.max(...hidden);
   const spare = letters.filter((letter) => !left.includes(letter)).join('');
   if (most > spare.length)
@@ -41,7 +41,10 @@ export const einsumRules: Rules = {
   Einsum: rule<{ equation: string }>('others', ({ g, inputs: operands, attributes }) =>
     operands.map((x, position) => () => {
       if (operands.some(({ size }) => size === 0)) return x.filled(0);
-      const { inputs, output } = spellOut(attributes.equation, operands);
+      const { inputs, output } = spellOut(
+        attributes.equation,
+        operands.map(({ rank }) => rank),
+      );
       const [own, others] = [inputs[position]!, inputs.with(position, output).join()];
 
       // An axis of 1 may have been broadcast, so it is summed. Along one that only x has, the gradient is constant.

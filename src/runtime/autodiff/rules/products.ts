@@ -1,8 +1,9 @@
 import { fixed, product } from '../../ops/sizes.js';
 import { range, type Term } from '../../ops/term.js';
-import { rule, type Rules } from '../rule.js';
+import { rule, zeros, type Rules } from '../rule.js';
 import { classicalRules } from './classical.js';
 import { einsumRules } from './einsum.js';
+import { zeroIfEmpty } from './empty-sums.js';
 
 function swapLastAxes(x: Term): Term {
   const last = x.rank - 1;
@@ -12,7 +13,9 @@ function swapLastAxes(x: Term): Term {
 /** Gemm transposes as it multiplies, so a product of matrices needs no copy. */
 function multiply(a: Term, b: Term, { transA = false, transB = false }): Term {
   if (a.rank === 2 && b.rank === 2) return a.op('Gemm', [b], { transA, transB });
-  return (transA ? swapLastAxes(a) : a).matMul(transB ? swapLastAxes(b) : b);
+  const sum = (transA ? swapLastAxes(a) : a).matMul(transB ? swapLastAxes(b) : b);
+  const inner = transA ? -2 : -1;
+  return zeroIfEmpty(sum, [...a.shape.toSpliced(inner, 1), b.shape.at(transB ? -2 : -1)!], [a.shape.at(inner)!]);
 }
 
 /** Treats the batch as more rows. */
@@ -40,6 +43,7 @@ export const productRules: Rules = {
   Det: rule('inputs', ({ g, inputs: [x] }) => [() => g.op('Unsqueeze', [[-2, -1]]).mul(cofactors(x))]),
 
   MatMul: rule('others', ({ g, inputs: [a, b] }) => {
+    if (g.size === 0) return [zeros(a), zeros(b)];
     // A vector is a matrix of one row on the left, and of one column on the right.
     const left = () => (a.rank === 1 ? a.op('Unsqueeze', [0]) : a);
     const right = () => (b.rank === 1 ? b.op('Unsqueeze', [1]) : b);

@@ -65,7 +65,7 @@ export const integerRewrites: Readonly<Record<string, Rewrite>> = {
   },
   PRelu: {
     applies: (types) => isIntegral(types) || types.T === 'float64',
-    build: ({ op }, [x, slope]) => [op('Where', [op('Less', [x, 0]), op('Mul', [x, slope]), x])],
+    build: ({ op }, [x, slope]) => [op('Where', [op('Greater', [x, 0]), x, op('Mul', [x, slope])])],
   },
   Gemm: {
     applies: isIntegral,
