@@ -26,8 +26,10 @@ WORKDIR /app
 COPY --from=dependencies /app/node_modules node_modules
 COPY --from=build /app/dist dist
 COPY package.json openapi.yaml ./
+# A new volume takes its owner from the folder that it is mounted on.
+RUN install --directory --owner=1000 --group=1000 /data
 
-ENV NODE_ENV=production ORT_DISABLE_TELEMETRY=1 EAGERD_HOST=0.0.0.0 EAGERD_PORT=8080
+ENV NODE_ENV=production ORT_DISABLE_TELEMETRY=1 EAGERD_HOST=0.0.0.0 EAGERD_PORT=8080 EAGERD_DATA_DIR=/data
 # The base's `node` user, by number, so that Kubernetes can tell that it is not root.
 USER 1000:1000
 EXPOSE 8080

@@ -555,6 +555,499 @@ paths:
             application/json:
               schema:
                 $ref: "#/components/schemas/Failure"
+  /v1/functions:
+    get:
+      operationId: listFunctions
+      summary: List the served functions
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  functions:
+                    type: array
+                    items:
+                      $ref: "#/components/schemas/ServedFunction"
+                required:
+                  - functions
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
+  /v1/functions/{name}:
+    put:
+      operationId: putFunction
+      summary: Serve an ONNX model, in place of any that has its name
+      parameters:
+        - name: name
+          in: path
+          required: true
+          schema:
+            type: string
+        - name: batching
+          in: query
+          description: Joins concurrent calls along their first dimension.
+          schema:
+            type: string
+        - name: maxBatchSize
+          in: query
+          description: The most rows in a batch, by default 32. Giving it switches batching on.
+          schema:
+            type: string
+            pattern: ^\d+(\.\d+)?$
+        - name: maxDelayMs
+          in: query
+          description: How long a batch waits for more calls, by default 2. Giving it switches batching on.
+          schema:
+            type: string
+            pattern: ^\d+(\.\d+)?$
+      requestBody:
+        content:
+          application/octet-stream:
+            schema:
+              type: string
+              format: binary
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/ServedFunction"
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
+    get:
+      operationId: getFunction
+      summary: Download a served function as ONNX, or its description when Accept asks for JSON
+      parameters:
+        - name: name
+          in: path
+          required: true
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/ServedFunction"
+            application/octet-stream:
+              schema:
+                type: string
+                format: binary
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
+    delete:
+      operationId: deleteFunction
+      summary: Stop serving a function
+      parameters:
+        - name: name
+          in: path
+          required: true
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Empty"
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
+  /v2:
+    get:
+      operationId: describeServer
+      summary: Describe the server, and its extensions of the Open Inference Protocol
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  name:
+                    type: string
+                  version:
+                    type: string
+                  extensions:
+                    type: array
+                    items:
+                      type: string
+                required:
+                  - name
+                  - version
+                  - extensions
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/health/live:
+    get:
+      operationId: checkServerLive
+      summary: Answers while the server is up
+      security: []
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  live:
+                    type: boolean
+                    const: true
+                required:
+                  - live
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/health/ready:
+    get:
+      operationId: checkServerReady
+      summary: Answers 200 once functions can run
+      security: []
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  ready:
+                    type: boolean
+                    const: true
+                required:
+                  - ready
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/repository/index:
+    post:
+      operationId: listModels
+      summary: List the served functions
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                    version:
+                      type: string
+                    state:
+                      type: string
+                      const: READY
+                  required:
+                    - name
+                    - version
+                    - state
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/models/{model}:
+    get:
+      operationId: describeModel
+      summary: Describe a served function's inputs and outputs
+      parameters:
+        - name: model
+          in: path
+          required: true
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/ModelMetadata"
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/models/{model}/versions/{version}:
+    get:
+      operationId: describeModelVersion
+      summary: Describe a served function's inputs and outputs
+      parameters:
+        - name: model
+          in: path
+          required: true
+          schema:
+            type: string
+        - name: version
+          in: path
+          required: true
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/ModelMetadata"
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/models/{model}/ready:
+    get:
+      operationId: checkModel
+      summary: Answers 200 while a function is served
+      parameters:
+        - name: model
+          in: path
+          required: true
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  ready:
+                    type: boolean
+                    const: true
+                  name:
+                    type: string
+                required:
+                  - ready
+                  - name
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/models/{model}/versions/{version}/ready:
+    get:
+      operationId: checkModelVersion
+      summary: Answers 200 while a function is served
+      parameters:
+        - name: model
+          in: path
+          required: true
+          schema:
+            type: string
+        - name: version
+          in: path
+          required: true
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  ready:
+                    type: boolean
+                    const: true
+                  name:
+                    type: string
+                required:
+                  - ready
+                  - name
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/models/{model}/config:
+    get:
+      operationId: getModelConfiguration
+      summary: Describe a served function as Triton's model configuration does
+      parameters:
+        - name: model
+          in: path
+          required: true
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  name:
+                    type: string
+                  max_batch_size:
+                    type: integer
+                required:
+                  - name
+                  - max_batch_size
+                additionalProperties: {}
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/models/{model}/versions/{version}/config:
+    get:
+      operationId: getModelConfigurationVersion
+      summary: Describe a served function as Triton's model configuration does
+      parameters:
+        - name: model
+          in: path
+          required: true
+          schema:
+            type: string
+        - name: version
+          in: path
+          required: true
+          schema:
+            type: string
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  name:
+                    type: string
+                  max_batch_size:
+                    type: integer
+                required:
+                  - name
+                  - max_batch_size
+                additionalProperties: {}
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/models/{model}/infer:
+    post:
+      operationId: infer
+      summary: Call a served function. Binary tensors follow the JSON, whose length is Inference-Header-Content-Length
+      parameters:
+        - name: model
+          in: path
+          required: true
+          schema:
+            type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: "#/components/schemas/InferenceRequest"
+          application/octet-stream:
+            schema:
+              type: string
+              format: binary
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceResponse"
+            application/octet-stream:
+              schema:
+                type: string
+                format: binary
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
+  /v2/models/{model}/versions/{version}/infer:
+    post:
+      operationId: inferVersion
+      summary: Call a served function. Binary tensors follow the JSON, whose length is Inference-Header-Content-Length
+      parameters:
+        - name: model
+          in: path
+          required: true
+          schema:
+            type: string
+        - name: version
+          in: path
+          required: true
+          schema:
+            type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: "#/components/schemas/InferenceRequest"
+          application/octet-stream:
+            schema:
+              type: string
+              format: binary
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceResponse"
+            application/octet-stream:
+              schema:
+                type: string
+                format: binary
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/InferenceError"
   /healthz:
     get:
       operationId: checkHealth
@@ -1179,6 +1672,7 @@ components:
         - $ref: "#/components/schemas/FunctionDescribeCommand"
         - $ref: "#/components/schemas/FunctionCutCommand"
         - $ref: "#/components/schemas/FunctionExportCommand"
+        - $ref: "#/components/schemas/FunctionPublishCommand"
     PutCommand:
       type: object
       properties:
@@ -2457,6 +2951,69 @@ components:
         - name
       additionalProperties: false
       description: Makes an ONNX model of a function and its variables' values.
+    FunctionPublishCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: function.publish
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        as:
+          type: string
+          minLength: 1
+          maxLength: 256
+          description: The name to serve it under. A function that has it already is replaced.
+        batching:
+          anyOf:
+            - $ref: "#/components/schemas/Batching"
+            - type: "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+        - as
+      additionalProperties: false
+      description: Serves a function, with its variables' values, to every caller.
+    Batching:
+      anyOf:
+        - type: boolean
+        - type: object
+          properties:
+            maxBatchSize:
+              anyOf:
+                - type: integer
+                  minimum: 1
+                  maximum: 65536
+                  description: The most rows in a batch, by default 32.
+                - type: "null"
+            maxDelayMs:
+              anyOf:
+                - type: number
+                  minimum: 0
+                  maximum: 60000
+                  description: How long a batch waits for more calls, by default 2.
+                - type: "null"
+          additionalProperties: false
+      description: Joins concurrent calls along their first dimension.
     Operator:
       type: object
       properties:
@@ -2586,6 +3143,21 @@ components:
             - type: "null"
         idleSeconds:
           type: number
+        device:
+          type: string
+        placement:
+          type: string
+          enum:
+            - silent
+            - warn
+            - explicit
+        softPlacement:
+          type: boolean
+        logPlacement:
+          type: boolean
+        cpuDevices:
+          type: integer
+          minimum: 0
         names:
           type: array
           items:
@@ -2609,6 +3181,11 @@ components:
         - inFlightLimit
         - isolation
         - idleSeconds
+        - device
+        - placement
+        - softPlacement
+        - logPlacement
+        - cpuDevices
         - names
         - tensors
         - bytes
@@ -2652,6 +3229,44 @@ components:
             - type: number
               exclusiveMinimum: 0
               maximum: 604800
+            - type: "null"
+        device:
+          description: Where a tensor goes when nothing else decides. By default CPU:0.
+          anyOf:
+            - type: string
+              maxLength: 256
+            - type: "null"
+        placement:
+          description: What happens to an input on another device than its op's. By default silent.
+          anyOf:
+            - type: string
+              enum:
+                - silent
+                - warn
+                - explicit
+            - type: "null"
+        softPlacement:
+          description: Falls back to the CPU when a device is absent or lacks a kernel.
+          type:
+            - boolean
+            - "null"
+        logPlacement:
+          description: Writes each op's device to the server's log.
+          type:
+            - boolean
+            - "null"
+        cpuDevices:
+          description: Each is an engine of its own.
+          anyOf:
+            - type: integer
+              minimum: 1
+              maximum: 64
+            - type: "null"
+        threads:
+          description: For each CPU device. By default they share out the cores.
+          anyOf:
+            - type: integer
+              minimum: 1
             - type: "null"
         timeoutMs:
           description: How long to wait for the reply, by default 300000.
@@ -2790,6 +3405,253 @@ components:
         - declaredShape
         - byteLength
         - version
+    ServedFunction:
+      type: object
+      properties:
+        name:
+          type: string
+        inputs:
+          type: array
+          items:
+            $ref: "#/components/schemas/Port"
+        outputs:
+          type: array
+          items:
+            $ref: "#/components/schemas/Port"
+        variables:
+          type: array
+          items:
+            type: string
+          description: "Always empty: publishing makes constants of them."
+        batching:
+          anyOf:
+            - type: boolean
+              const: false
+            - type: object
+              properties:
+                maxBatchSize:
+                  type: integer
+                  minimum: 1
+                  maximum: 65536
+                  description: The most rows in a batch, by default 32.
+                maxDelayMs:
+                  type: number
+                  minimum: 0
+                  maximum: 60000
+                  description: How long a batch waits for more calls, by default 2.
+              required:
+                - maxBatchSize
+                - maxDelayMs
+        byteLength:
+          type: integer
+          minimum: 0
+        calls:
+          type: integer
+          minimum: 0
+          description: How many calls have come through /v2 or for a batch.
+        runs:
+          type: integer
+          minimum: 0
+          description: How many runs of the model those calls took.
+      required:
+        - name
+        - inputs
+        - outputs
+        - variables
+        - batching
+        - byteLength
+        - calls
+        - runs
+    InferenceError:
+      type: object
+      properties:
+        error:
+          type: string
+      required:
+        - error
+    ModelMetadata:
+      type: object
+      properties:
+        name:
+          type: string
+        versions:
+          type: array
+          items:
+            type: string
+        platform:
+          type: string
+        inputs:
+          type: array
+          items:
+            $ref: "#/components/schemas/TensorMetadata"
+        outputs:
+          type: array
+          items:
+            $ref: "#/components/schemas/TensorMetadata"
+      required:
+        - name
+        - versions
+        - platform
+        - inputs
+        - outputs
+    TensorMetadata:
+      type: object
+      properties:
+        name:
+          type: string
+        datatype:
+          $ref: "#/components/schemas/Datatype"
+        shape:
+          type: array
+          items:
+            type: integer
+          description: -1 is a size that may vary.
+      required:
+        - name
+        - datatype
+        - shape
+    Datatype:
+      type: string
+      enum:
+        - BOOL
+        - UINT8
+        - UINT16
+        - UINT32
+        - UINT64
+        - INT8
+        - INT16
+        - INT32
+        - INT64
+        - FP16
+        - FP32
+        - FP64
+        - BYTES
+    InferenceResponse:
+      type: object
+      properties:
+        model_name:
+          type: string
+        model_version:
+          type: string
+        id:
+          type: string
+        outputs:
+          type: array
+          items:
+            type: object
+            properties:
+              name:
+                type: string
+              datatype:
+                $ref: "#/components/schemas/Datatype"
+              shape:
+                maxItems: 32
+                type: array
+                items:
+                  type: integer
+                  minimum: 0
+              data:
+                type: array
+                items:
+                  anyOf:
+                    - type: number
+                    - type: integer
+                      format: int64
+                    - type: string
+                    - type: boolean
+              parameters:
+                type: object
+                properties:
+                  binary_data_size:
+                    type: integer
+                    minimum: 0
+                required:
+                  - binary_data_size
+            required:
+              - name
+              - datatype
+              - shape
+      required:
+        - model_name
+        - model_version
+        - outputs
+    InferenceRequest:
+      type: object
+      properties:
+        id:
+          type:
+            - string
+            - "null"
+        parameters:
+          anyOf:
+            - type: object
+              properties:
+                binary_data_output:
+                  description: The default for outputs' binary_data.
+                  type:
+                    - boolean
+                    - "null"
+              additionalProperties: {}
+            - type: "null"
+        inputs:
+          maxItems: 10000
+          type: array
+          items:
+            type: object
+            properties:
+              name:
+                type: string
+              shape:
+                maxItems: 32
+                type: array
+                items:
+                  type: integer
+                  minimum: 0
+              datatype:
+                $ref: "#/components/schemas/Datatype"
+              data:
+                description: The values, flat or nested.
+              parameters:
+                anyOf:
+                  - type: object
+                    properties:
+                      binary_data_size:
+                        description: How many of the bytes after the JSON are its values.
+                        anyOf:
+                          - type: integer
+                            minimum: 0
+                          - type: "null"
+                    additionalProperties: {}
+                  - type: "null"
+            required:
+              - name
+              - shape
+              - datatype
+        outputs:
+          description: Left out, it is all of them.
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                type: object
+                properties:
+                  name:
+                    type: string
+                  parameters:
+                    anyOf:
+                      - type: object
+                        properties:
+                          binary_data:
+                            type:
+                              - boolean
+                              - "null"
+                        additionalProperties: {}
+                      - type: "null"
+                required:
+                  - name
+            - type: "null"
+      required:
+        - inputs
     Health:
       type: object
       properties:
@@ -2834,6 +3696,7 @@ components:
             - $ref: "#/components/schemas/Signature"
             - $ref: "#/components/schemas/Signature"
             - $ref: "#/components/schemas/Exported"
+            - $ref: "#/components/schemas/Empty"
         error:
           $ref: "#/components/schemas/Error"
         type:

@@ -2,8 +2,10 @@
 import { readFileSync } from 'node:fs';
 import { z } from 'zod';
 import { streamReply } from '../dist/protocol/commands.js';
+import { inferenceError } from '../dist/protocol/inference.js';
 import { errorReply } from '../dist/routes/bodies.js';
 import { routes, streamPath } from '../dist/routes/index.js';
+import { isInferencePath } from '../dist/routes/inference.js';
 
 const { version, description } = JSON.parse(readFileSync(new URL('../package.json', import.meta.url), 'utf8'));
 const schemas = {};
@@ -27,7 +29,7 @@ function convert(schema) {
 
 function content(schema, binaryTypes = []) {
   const binary = binaryTypes.map((type) => [type, { schema: { type: 'string', format: 'binary' } }]);
-  return { 'application/json': { schema: convert(schema) }, ...Object.fromEntries(binary) };
+  return { 'application/json': schema && { schema: convert(schema) }, ...Object.fromEntries(binary) };
 }
 
 function parametersOf(path, query) {
@@ -48,18 +50,19 @@ function parametersOf(path, query) {
 
 const statusMeanings = { 200: 'Done', 201: 'Created', 202: 'Accepted by an asynchronous executor, and still to run' };
 
-function operationOf({ method, path, operationId, summary, query, body, binaryTypes, replies, open }) {
+function operationOf({ method, path, operationId, summary, query, body, takes, binaryTypes, replies, open }) {
   const responses = Object.entries(replies).map(([status, schema]) => [
     status,
-    { description: statusMeanings[status], content: content(schema, method === 'GET' ? binaryTypes : []) },
+    { description: statusMeanings[status], content: content(schema, method === 'PUT' ? [] : binaryTypes) },
   ]);
+  const failure = isInferencePath(path) ? inferenceError : errorReply;
   return {
     operationId,
     summary,
     security: open && [],
     parameters: parametersOf(path, query),
-    requestBody: body && { content: content(body, binaryTypes) },
-    responses: { ...Object.fromEntries(responses), default: { description: 'Failed', content: content(errorReply) } },
+    requestBody: (body ?? takes) && { content: content(body, binaryTypes) },
+    responses: { ...Object.fromEntries(responses), default: { description: 'Failed', content: content(failure) } },
   };
 }
 

@@ -16,6 +16,7 @@ import {
   tensorOutput,
   variableShape,
 } from './schemas.js';
+import { batching } from './served.js';
 
 export const commandId = z.union([z.number(), z.string().max(1024), z.bigint()]);
 export type CommandId = z.infer<typeof commandId>;
@@ -195,6 +196,11 @@ export const commands = {
     uri: uri.nullish().describe('Where to write it. Left out, the result holds it.'),
     encoding: z.enum(['base64', 'bytes']).nullish(),
   }),
+  'function.publish': command('function.publish', "Serves a function, with its variables' values, to every caller.", {
+    name,
+    as: name.describe('The name to serve it under. A function that has it already is replaced.'),
+    batching: batching.nullish(),
+  }),
 };
 
 const empty = z.object({}).meta({ id: 'Empty' });
@@ -263,6 +269,7 @@ export const results = {
   'function.describe': signature,
   'function.cut': signature,
   'function.export': z.object({ onnx: z.string().optional(), bytes: bytesOutput }).meta({ id: 'Exported' }),
+  'function.publish': empty,
 } satisfies Record<CommandType, z.ZodType>;
 
 export type CommandType = keyof typeof commands;

@@ -1,7 +1,7 @@
 /** A tensor's three JSON forms: values, base64, and a range of a binary frame's payload. */
 import { invalid } from './errors.js';
 import type { Encoding, TensorInput, TensorOutput } from './schemas.js';
-import { bytesOf, formatShape, sameShape, tensorFromBytes, type HostTensor, type Shape } from './tensor.js';
+import { bytesOf, formatShape, sameShape, tensorFromBytes, viewAs, type HostTensor, type Shape } from './tensor.js';
 import { elementsOf, flatten, tensorFromValues, toJsonElement, type FlatValues } from './values.js';
 
 export function decodeTensor(tensor: TensorInput, payload: Uint8Array | undefined): HostTensor {
@@ -49,6 +49,11 @@ export function encodeTensor(tensor: HostTensor, encoding: Encoding): TensorOutp
   if (encoding === 'data' || Array.isArray(data)) return { dtype, shape, data: elementsOf(tensor).map(toJsonElement) };
   if (encoding === 'bytes') return { dtype, shape, bytes: bytesOf(data) };
   return { dtype, shape, base64: Buffer.from(data.buffer, data.byteOffset, data.byteLength).toString('base64') };
+}
+
+/** Undoes `encodeTensor` under `bytes`, with no copy. */
+export function tensorFromOutput({ dtype, shape, data, bytes }: TensorOutput): HostTensor {
+  return { dtype, shape, data: dtype === 'string' ? (data as string[]) : viewAs(dtype, bytes!) };
 }
 
 const longestNumber = '-1.2345678901234567e-308,'.length;

@@ -50,7 +50,7 @@ export async function only(results: Promise<Result[]>): Promise<Result> {
   }
 }
 
-const requestEnded = new EagerError('CANCELLED', 'The request has ended.');
+export const requestEnded = new EagerError('CANCELLED', 'The request has ended.');
 
 /** The session ends with the request, so hanging up cancels its work. */
 export async function executeSessionless(call: Call, commands: unknown[], options: Options): Promise<Result[]> {

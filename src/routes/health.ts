@@ -1,8 +1,13 @@
 import { z } from 'zod';
 import { EagerError } from '../protocol/errors.js';
+import type { Tenant } from '../runtime/tenant.js';
 import type { Route } from './route.js';
 
 const healthy = z.object({ status: z.literal('ok') }).meta({ id: 'Health' });
+
+export function checkReady(tenant: Tenant): void {
+  if (!tenant.engines.ready) throw new EagerError('UNAVAILABLE', 'No engine has started yet.');
+}
 
 export const healthRoutes: Route[] = [
   {
@@ -22,7 +27,7 @@ export const healthRoutes: Route[] = [
     open: true,
     replies: { 200: healthy },
     handle({ tenant }) {
-      if (!tenant.engines.ready) throw new EagerError('UNAVAILABLE', 'No engine has started yet.');
+      checkReady(tenant);
       return { status: 'ok' };
     },
   },

@@ -4,7 +4,9 @@ import { invalid } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
 import type { Tenant } from '../runtime/tenant.js';
 import { sessionOf } from './execute.js';
+import { functionRoutes } from './functions.js';
 import { healthRoutes } from './health.js';
+import { inferenceRoutes } from './inference.js';
 import type { Call, Route } from './route.js';
 import { sessionlessRoutes } from './sessionless.js';
 import { sessionRoutes } from './sessions.js';
@@ -17,6 +19,8 @@ export const routes: readonly Route[] = [
   ...sessionRoutes,
   ...tensorRoutes,
   ...variableRoutes,
+  ...functionRoutes,
+  ...inferenceRoutes,
   ...healthRoutes,
 ];
 export const streamPath = '/v1/sessions/:id/stream';
@@ -28,10 +32,12 @@ export function mountRoutes(app: FastifyInstance, tenant: Tenant): void {
     app.route({
       method: route.method,
       url: route.path,
+      config: { takes: route.takes },
       logLevel: route.open && 'warn',
       async handler(request: Call['request'], reply) {
         const answer = await route.handle({ tenant, request, reply });
-        return answer instanceof Readable ? answer : reply.type('application/json').send(stringifyJson(answer));
+        if (answer instanceof Readable || answer instanceof Uint8Array) return answer;
+        return reply.type('application/json').send(stringifyJson(answer));
       },
     });
   }

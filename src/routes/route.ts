@@ -2,6 +2,12 @@ import type { FastifyReply, FastifyRequest } from 'fastify';
 import type { z } from 'zod';
 import type { Tenant } from '../runtime/tenant.js';
 
+declare module 'fastify' {
+  interface FastifyContextConfig {
+    takes?: Route['takes'];
+  }
+}
+
 export interface Call {
   tenant: Tenant;
   request: FastifyRequest<{ Params: Record<string, string>; Body: Buffer | undefined }>;
@@ -17,11 +23,13 @@ export interface Route {
   summary: string;
   query?: z.ZodObject;
   body?: z.ZodType;
-  /** Media types besides JSON, for the body of a PUT or the reply to a GET. */
+  /** Set when the handler reads the body itself, whatever its Content-Type, and it may be as large as an upload. */
+  takes?: 'bytes' | 'compressed bytes';
+  /** Media types besides JSON, for the body of a PUT, the reply to a GET, or both of a POST. */
   binaryTypes?: readonly string[];
   replies: Readonly<Record<number, z.ZodType>>;
   /** Whether callers need no token. */
   open?: true;
-  /** Returns the JSON reply, or nothing once it has sent another. */
+  /** Returns the JSON reply, or the bytes or stream of one whose type it has set. */
   handle(call: Call): unknown;
 }

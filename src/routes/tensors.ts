@@ -4,7 +4,8 @@ import { results } from '../protocol/commands.js';
 import { invalid } from '../protocol/errors.js';
 import { decodeNpy } from '../protocol/npy.js';
 import { dtype, handle, operand, shape, tensorOutput, type TensorOutput } from '../protocol/schemas.js';
-import { bytesOf, viewAs, type HostTensor } from '../protocol/tensor.js';
+import { tensorFromOutput } from '../protocol/tensor-json.js';
+import { bytesOf, type HostTensor } from '../protocol/tensor.js';
 import { validate } from '../protocol/validate.js';
 import { jsonBody } from './bodies.js';
 import { acceptedType, binaryTypes, download, downloadQuery, json, npy, raw } from './downloads.js';
@@ -65,7 +66,7 @@ export const tensorRoutes: Route[] = [
       const encoding = mediaType === json ? query.encoding : 'bytes';
       const command = { type: 'read', name: call.request.params.name, ...query, encoding };
       const result = (await only(execute(call, session, [command], { binary: true }))) as TensorOutput;
-      return mediaType === json ? result : download(call, mediaType, fromResult(result));
+      return mediaType === json ? result : download(call, mediaType, tensorFromOutput(result));
     },
   },
   {
@@ -102,8 +103,4 @@ function readUpload(
   const { data, ...layout } = decodeNpy(body);
   if (Array.isArray(data)) return { value: { ...layout, data } };
   return { value: { ...layout, bytes: [0, data.byteLength] }, payload: bytesOf(data) };
-}
-
-function fromResult({ dtype, shape, data, bytes }: TensorOutput): HostTensor {
-  return { dtype, shape, data: dtype === 'string' ? (data as string[]) : viewAs(dtype, bytes!) };
 }

@@ -10,6 +10,7 @@ import type { Device } from './devices/device.js';
 import { Draws } from './draws.js';
 import { defaultInFlightLimit, Executor } from './executor.js';
 import type { Namespace } from './names.js';
+import type { ServedFunctions } from './serving/registry.js';
 import { ownExecutor, Turns } from './turns.js';
 import type { SharedVariables } from './variables/shared.js';
 
@@ -18,6 +19,7 @@ export interface SessionSetup {
   options: SessionOptions & { idleSeconds: number };
   devices: readonly [Device, ...Device[]];
   sharedVariables: SharedVariables;
+  functions: ServedFunctions;
   files: Files;
   limits: Limits;
   log: Logger;
@@ -33,6 +35,7 @@ export class Session {
   readonly namespace: Namespace = new Map();
   readonly tapes = new Set<Tape>();
   readonly sharedVariables: SharedVariables;
+  readonly functions: ServedFunctions;
   readonly files: Files;
   readonly turns = new Turns();
   readonly executor: Executor;
@@ -48,10 +51,11 @@ export class Session {
   #closed: EagerError | undefined;
   #nameCount = 0;
 
-  constructor({ id, options, devices, sharedVariables, files, limits, log, onIdle }: SessionSetup) {
+  constructor({ id, options, devices, sharedVariables, functions, files, limits, log, onIdle }: SessionSetup) {
     this.id = id;
     this.devices = devices;
     this.sharedVariables = sharedVariables;
+    this.functions = functions;
     this.files = files;
     this.limits = limits;
     this.log = log;

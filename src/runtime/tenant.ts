@@ -6,9 +6,11 @@ import type { Limits } from '../protocol/limits.js';
 import type { DeviceDescription, SessionOptions } from '../protocol/sessions.js';
 import { Files } from '../storage/files.js';
 import { Folder } from '../storage/folder.js';
+import { FunctionFiles } from '../storage/function-files.js';
 import { usableCores } from './devices/cores.js';
 import { EnginePool, type Purpose } from './devices/engine-pool.js';
 import { cpuDevicesFor, cpuName } from './devices/local-device.js';
+import { ServedFunctions } from './serving/registry.js';
 import { Session } from './session.js';
 import { SharedVariables } from './variables/shared.js';
 
@@ -31,11 +33,12 @@ const closings = {
   SESSION_EXPIRED: 'The session expired, after its idleSeconds with no use and no open socket.',
 } as const;
 
-/** Everything that one group of callers shares: sessions, variables and engines. */
+/** Everything that one group of callers shares: sessions, variables, functions, files and engines. */
 export class Tenant {
   readonly engines: EnginePool;
   readonly variables: SharedVariables;
   readonly files: Files;
+  readonly functions: ServedFunctions;
   readonly #sessions = new Map<string, Session>();
   readonly #ended = new LRUCache<string, keyof typeof closings>({ maxSize: 65_536, sizeCalculation: () => 1 });
 
@@ -44,6 +47,12 @@ export class Tenant {
     const { engines: maximumEngines, tensorBytes } = limits;
     const dataFolder = dataDir === undefined ? undefined : new Folder(dataDir, '--data-dir', limits.uploadBytes);
     this.files = new Files(dataFolder);
+    this.functions = new ServedFunctions({
+      files: dataFolder && new FunctionFiles(dataFolder),
+      openSession: (purpose) => this.#newSession('', {}, purpose, log),
+      limits,
+      log,
+    });
     this.variables = new SharedVariables(limits);
     this.engines = new EnginePool({
       engines,
@@ -57,6 +66,12 @@ export class Tenant {
 
   get limits(): Limits {
     return this.options.limits;
+  }
+
+  /** Resolves once ops can run and the stored functions are served. */
+  async start(): Promise<void> {
+    await this.engines.start();
+    await this.functions.start();
   }
 
   describeDevices(): DeviceDescription[] {
@@ -100,14 +115,15 @@ export class Tenant {
     const reason = new EagerError('UNAVAILABLE', 'The server is shutting down.');
     for (const session of this.#sessions.values()) session.close(reason);
     this.#sessions.clear();
+    this.functions.close();
     this.engines.close();
   }
 
   #newSession(id: string, given: SessionOptions, purpose: Purpose, log: Logger, onIdle?: () => void): Session {
     const options = { ...given, idleSeconds: given.idleSeconds ?? this.options.idleSeconds };
     const devices = cpuDevicesFor(this.engines, purpose, options);
-    const { variables: sharedVariables, files, limits } = this;
-    return new Session({ id, options, devices, sharedVariables, files, limits, log, onIdle });
+    const { variables: sharedVariables, functions, files, limits } = this;
+    return new Session({ id, options, devices, sharedVariables, functions, files, limits, log, onIdle });
   }
 
   #whyMissing(id: string): EagerError {

@@ -5,8 +5,9 @@ import websocket from '@fastify/websocket';
 import Fastify, { type FastifyBaseLogger, type FastifyInstance } from 'fastify';
 import { invalid, quote } from '../protocol/errors.js';
 import { streamProtocol } from '../protocol/frames.js';
+import { jsonLengthHeader } from '../protocol/inference.js';
 import { maximumNameLength } from '../protocol/limits.js';
-import { binaryTypes } from '../routes/downloads.js';
+import { binaryTypes, raw } from '../routes/downloads.js';
 import { mountRoutes, routes } from '../routes/index.js';
 import type { Tenant } from '../runtime/tenant.js';
 import { Access } from './access.js';
@@ -47,13 +48,15 @@ export async function buildApp(config: Config, tenant: Tenant, log: FastifyBaseL
   });
   app.setErrorHandler(sendError);
   app.setNotFoundHandler(unknownRoute);
-  app.addHook('preParsing', ({ method, headers }, _, payload, done) => {
+  app.addHook('preParsing', ({ method, headers, routeOptions }, _, payload, done) => {
+    const { takes } = routeOptions.config;
     const encoding = headers['content-encoding'] ?? 'identity';
-    if (encoding !== 'identity') {
+    if (encoding !== 'identity' && takes !== 'compressed bytes') {
       throw invalid(`Send the body as it is, not with the Content-Encoding ${quote(encoding)}.`);
     }
-    // Only an upload has a choice of forms. Elsewhere even a Content-Type that Fastify would refuse means JSON.
-    if (method !== 'PUT') delete headers['content-type'];
+    // Only a tensor's upload has a choice of forms. Elsewhere even a Content-Type that Fastify would refuse will do.
+    if (takes) headers['content-type'] = raw;
+    else if (method !== 'PUT') delete headers['content-type'];
     done(null, payload);
   });
   app.removeAllContentTypeParsers();
@@ -91,7 +94,7 @@ async function guard(app: FastifyInstance, access: Access): Promise<void> {
   await app.register(cors, {
     origin: (origin, done) => done(null, access.allowsOrigin(origin)),
     methods: ['GET', 'POST', 'PUT', 'DELETE'],
-    exposedHeaders: ['eagerd-dtype', 'eagerd-shape', 'x-request-id'],
+    exposedHeaders: ['eagerd-dtype', 'eagerd-shape', 'x-request-id', jsonLengthHeader],
   });
   app.addHook('onRequest', ({ headers, routeOptions }, _, done) => {
     if (!openPaths.has(routeOptions.url ?? '')) access.checkToken(headers);

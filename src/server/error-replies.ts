@@ -1,15 +1,16 @@
-/** Gives every failure the same body, whether it came from a command, a route or Fastify. */
+/** Gives every failure its protocol's body, whether it came from a command, a route or Fastify. */
 import type { FastifyError, FastifyReply, FastifyRequest } from 'fastify';
 import { EagerError, exhausted, httpStatuses, invalid, publicError, quote } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
 import { binaryTypes } from '../routes/downloads.js';
 import { ListFailure } from '../routes/execute.js';
+import { isInferencePath } from '../routes/inference.js';
 
 function fromFastify(error: unknown, { mediaType }: FastifyRequest): unknown {
   const { code, statusCode = 500, message } = error as Partial<FastifyError>;
   if (code === 'FST_ERR_CTP_BODY_TOO_LARGE') {
-    const flag = binaryTypes.includes(mediaType ?? '') ? '--max-upload-bytes' : '--max-json-bytes';
-    return exhausted(`The body is larger than ${flag} allows. Bytes and .npy have a higher limit than JSON.`);
+    if (binaryTypes.includes(mediaType ?? '')) return exhausted('The body is larger than --max-upload-bytes allows.');
+    return exhausted('The body is larger than --max-json-bytes allows. Bytes and .npy have a higher limit than JSON.');
   }
   return statusCode < 500 ? invalid(`The request is malformed: ${quote(message)}.`) : error;
 }
@@ -20,10 +21,10 @@ export function sendError(thrown: unknown, request: FastifyRequest, reply: Fasti
     request.log.error({ err: bug }, 'request failed unexpectedly'),
   );
   if (error.code === 'UNAUTHENTICATED') reply.header('www-authenticate', 'Bearer');
-  void reply
-    .code(httpStatuses[error.code])
-    .type('application/json')
-    .send(stringifyJson({ error: error.toBody(results?.length), results }));
+  const body = isInferencePath(request.url)
+    ? { error: error.message }
+    : { error: error.toBody(results?.length), results };
+  void reply.code(httpStatuses[error.code]).type('application/json').send(stringifyJson(body));
 }
 
 export function unknownRoute({ method, url }: FastifyRequest): never {

@@ -20,9 +20,9 @@ export async function serve(config: Config): Promise<void> {
   }
   const tenant = new Tenant({ dataDir, engines, opTimeoutSeconds: opTimeout, idleSeconds, limits, log });
   try {
-    // The first engine starts while the web framework loads.
+    // The first engine starts, and the stored functions load, while the web framework loads.
     const building = import('./app.js').then(({ buildApp }) => buildApp(config, tenant, log));
-    const [app] = await Promise.all([building, tenant.engines.start()]);
+    const [app] = await Promise.all([building, tenant.start()]);
     await app.listen({ host, port });
     log.info({ port: (app.server.address() as AddressInfo).port }, 'ready');
 

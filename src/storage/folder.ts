@@ -75,11 +75,14 @@ export class Folder {
     });
   }
 
-  /** A reader sees the old file or the new one, and once this resolves the new one survives a power cut. */
+  /**
+   * A reader sees the old file or the new one, and once this resolves the new one survives a power cut. A link is
+   * replaced, and the file that it led to stays as it was.
+   */
   write(path: string, bytes: Uint8Array): Promise<void> {
     return explained(async () => {
-      const target = await this.#locate(path);
-      if (/[/\\]$/.test(path) || (await unlessMissing(stat(target)))?.isDirectory()) throw invalid('It is a folder.');
+      if (/[/\\]$/.test(path) || (await this.stat(path))?.isDirectory()) throw invalid('It is a folder.');
+      const target = join(await this.#locate(dirname(path)), basename(path));
       const firstMade = await mkdir(dirname(target), { recursive: true });
       const draft = join(dirname(target), `.${randomUUID()}.partial`);
       try {

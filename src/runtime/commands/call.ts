@@ -8,6 +8,7 @@ import { EagerEmitter } from '../emitter.js';
 import { invoke } from '../functions/invoke.js';
 import { findFunction } from '../functions/registry.js';
 import type { Handle } from '../handle.js';
+import { batcherFor, callBatched } from '../serving/batched-call.js';
 import type { Context, Handlers } from './context.js';
 import { givenAs, shaped, type Given } from './given.js';
 import { deliver } from './outputs.js';
@@ -21,11 +22,15 @@ export const callHandlers: Handlers<'call'> = {
     try {
       context.compute();
       const called = findFunction(context, command.function);
-      const emitter = new EagerEmitter(context, { device: context.device(command.device) });
+      const device = context.device(command.device);
+      const emitter = new EagerEmitter(context, { device });
       const given = inOrder(command.inputs ?? [], called.inputs).map((operand, at) =>
         givenFor(called.inputs[at]!, operand, context),
       );
       const report = reporter(command, called.outputs, context);
+      const batcher = batcherFor(command.function, given, context);
+      // A batch is a call by the same name, so its errors have the label already.
+      if (batcher) return callBatched(batcher, given, device, context).then(report);
       const results = invoke(
         called,
         label,

@@ -6,6 +6,7 @@ import { executorHandlers } from './executors.js';
 import { functionHandlers } from './functions.js';
 import { opHandlers } from './op.js';
 import { optimizerHandlers } from './optimizers.js';
+import { publishHandlers } from './publish.js';
 import { tapeHandlers } from './tapes.js';
 import { tensorHandlers } from './tensors.js';
 import { traceHandlers } from './traces.js';
@@ -22,6 +23,7 @@ const handlers: Handlers<CommandType> = {
   ...traceHandlers,
   ...callHandlers,
   ...functionHandlers,
+  ...publishHandlers,
 };
 
 export function handle(command: Command, context: Context): Report | Promise<Report> {

@@ -4,7 +4,7 @@ import { EagerError } from '../../protocol/errors.js';
 import { EngineProcess, type EngineOptions } from './engine-process.js';
 
 /** Engines are shared only within a purpose, so a sessionless request can never cost a session its tensors. */
-export type Purpose = 'shared' | 'dedicated' | 'sessionless';
+export type Purpose = 'shared' | 'dedicated' | 'sessionless' | 'serving';
 
 export interface PoolOptions extends EngineOptions {
   /** How many engines a purpose gets before its leases share them. */

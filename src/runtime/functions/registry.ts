@@ -6,7 +6,8 @@ import { GraphFunction } from './function.js';
 
 /** The session's own go before the tenant's. The function is kept until the handler has returned. */
 export function findFunction(context: Context, name: string): GraphFunction {
-  return context.hold(context.names.get(name, GraphFunction));
+  const served = context.names.find(name) instanceof GraphFunction ? undefined : context.session.functions.find(name);
+  return context.hold(served?.function ?? context.names.get(name, GraphFunction));
 }
 
 /** Takes over the reference. A function belongs to the session, even when it is made inside a trace. */

@@ -1,0 +1,44 @@
+/** gzip and deflate, for the bodies of a route that takes them. */
+import { promisify } from 'node:util';
+import { constants, deflate, gzip, unzip } from 'node:zlib';
+import Negotiator from 'negotiator';
+import { exhausted, invalid, quote } from '../protocol/errors.js';
+import type { Call } from './route.js';
+
+const compressors = { gzip: promisify(gzip), deflate: promisify(deflate) };
+const codings = Object.keys(compressors) as (keyof typeof compressors)[];
+const inflate = promisify(unzip);
+
+/** The request's body as it was before it was compressed. Inflation stops at `limit`, which `flag` sets. */
+export async function inflatedBody({ request }: Call, limit: number, flag: string): Promise<Buffer> {
+  const { headers, body = Buffer.alloc(0) } = request;
+  const coding = headers['content-encoding']?.toLowerCase() || 'identity';
+  const tooLarge = (): Error => exhausted(`The body holds more than ${limit} bytes (${flag}).`);
+  if (coding === 'identity') {
+    if (body.length > limit) throw tooLarge();
+    return body;
+  }
+  if (!Object.hasOwn(compressors, coding)) {
+    throw invalid(`The Content-Encoding may be ${codings.join(' or ')}, not ${quote(coding)}.`);
+  }
+  try {
+    return await inflate(body, { maxOutputLength: limit });
+  } catch (error) {
+    const { code, message } = error as NodeJS.ErrnoException;
+    throw code === 'ERR_BUFFER_TOO_LARGE' ? tooLarge() : invalid(`The body is not valid ${coding}: ${message}.`);
+  }
+}
+
+/**
+ * Compresses a reply for a caller that asks for one coding. Many HTTP libraries offer several out of habit, and on a
+ * tensor that would cost their users more time than it saves.
+ */
+export async function compressedReply({ request, reply }: Call, body: Buffer): Promise<Buffer> {
+  reply.header('vary', 'Accept-Encoding, Origin');
+  if (!request.headers['accept-encoding']) return body;
+  const negotiator = new Negotiator(request);
+  const [coding, another] = negotiator.encodings(codings) as typeof codings;
+  if (!coding || (another && negotiator.encoding(['identity']))) return body;
+  reply.header('content-encoding', coding);
+  return compressors[coding](body, { level: constants.Z_BEST_SPEED });
+}

@@ -1,0 +1,36 @@
+import { model, node, weight } from '../../models.js';
+
+export const rows = (dtype = 'float32') => [dtype, 'n', 'width'];
+
+/** y = factor · x */
+export const scaler = (factor) =>
+  model({
+    inputs: { x: rows() },
+    weights: { w: typeof factor === 'number' ? weight('float32', [1], [factor]) : factor },
+    nodes: [node('Mul', ['x', 'w'], 'y')],
+    outputs: { y: rows() },
+  });
+
+export const input = (name, data, datatype = 'FP32') => ({
+  name,
+  datatype,
+  shape: Array.isArray(data[0]) ? [data.length, data[0].length] : [data.length],
+  data,
+});
+
+export function servingOf(server) {
+  const pathOf = (name) => `/v1/functions/${encodeURIComponent(name)}`;
+  const infer = (name, body, options) =>
+    server.call('POST', `/v2/models/${encodeURIComponent(name)}/infer`, body, options);
+  return {
+    infer,
+    put: (name, bytes, query = '') => server.call('PUT', pathOf(name) + query, bytes),
+    download: async (name) => (await server.call('GET', pathOf(name))).body,
+    describe: (name) => server.call('GET', pathOf(name), undefined, { headers: { accept: 'application/json' } }),
+    remove: (name) => server.call('DELETE', pathOf(name)),
+    names: async () => (await server.call('GET', '/v1/functions')).functions.map(({ name }) => name),
+    /** The factor of a `scaler`, or the error in calling it. */
+    factorOf: (name) =>
+      infer(name, { inputs: [input('x', [[1]])] }).then(({ error, outputs }) => error ?? outputs[0].data[0]),
+  };
+}
