@@ -51,7 +51,9 @@ export async function buildApp(config: Config, tenant: Tenant, log: FastifyBaseL
   app.addHook('preParsing', ({ method, headers, routeOptions }, _, payload, done) => {
     const { takes } = routeOptions.config;
     const encoding = headers['content-encoding'] ?? 'identity';
-    if (encoding !== 'identity' && takes !== 'compressed bytes') {
+    // tritonclient leaves this header among its caller's own, and so sends it with later requests that have no body.
+    const hasBody = 'transfer-encoding' in headers || Number(headers['content-length']) > 0;
+    if (hasBody && encoding !== 'identity' && takes !== 'compressed bytes') {
       throw invalid(`Send the body as it is, not with the Content-Encoding ${quote(encoding)}.`);
     }
     // Only a tensor's upload has a choice of forms. Elsewhere even a Content-Type that Fastify would refuse will do.
