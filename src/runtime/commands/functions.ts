@@ -31,7 +31,7 @@ export const functionHandlers: Handlers<Types> = {
             ? undefined
             : {
                 patterns: trainable ?? undefined,
-                makeVariables: (weights) => makeVariables(prefix, weights, replace, context),
+                makeVariables: (weights) => makeVariables(command, prefix, weights, context),
               },
       });
       const signature = bindFunction(context, name, imported, replace);
@@ -96,13 +96,14 @@ async function bytesOf({ onnx, bytes, uri }: Command<'function.import'>, context
 
 /** Every name is checked before any is bound. */
 function makeVariables(
+  { name: functionName, replace }: Command<'function.import'>,
   prefix: string,
   weights: ReadonlyMap<string, HostTensor>,
-  replace: boolean | null | undefined,
   context: Context,
 ): Capture[] {
   const named = [...weights].map(([weight, value]) => [prefix + weight, value] as const);
   for (const [name] of named) {
+    if (name === functionName) throw invalid('One of its variables would have its name. Choose another prefix.');
     context.names.checkFree(name, replace);
     if (name.length <= maximumNameLength) continue;
     throw invalid(

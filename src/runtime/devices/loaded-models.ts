@@ -2,6 +2,7 @@ import { LRUCache } from 'lru-cache';
 import type { HostTensor } from '../../protocol/tensor.js';
 import type { MessageWriter, Request } from '../engine/wire.js';
 import type { Model } from '../functions/model.js';
+import { precautionsFor } from '../functions/precautions.js';
 
 const cacheBytes = 4 * 2 ** 30;
 /** What a model is charged besides its weights, for its threads and its arena. */
@@ -30,10 +31,10 @@ export class LoadedModels {
   numberOf(model: Model): number {
     const { number } = model;
     if (this.#models.get(model)) return number;
-    const { serial } = model;
+    const precautions = precautionsFor(model.graph);
     this.#models.set(model, true);
     model.caches.add(this);
-    this.requests.addWithTensor(asTensor(model.encode()), (bytes) => ({ kind: 'model', number, bytes, serial }));
+    this.requests.addWithTensor(asTensor(model.encode()), (bytes) => ({ kind: 'model', number, bytes, precautions }));
     return number;
   }
 

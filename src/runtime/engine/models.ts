@@ -2,11 +2,11 @@
 import { dtypeOfOnnxNumber } from '../../protocol/dtypes.js';
 import { isConcrete } from '../../protocol/ports.js';
 import { byteLengthOf, elementCount, type HostTensor } from '../../protocol/tensor.js';
-import { guardStrings } from './guards.js';
-import { CompiledModel } from './onnxruntime.js';
+import { guardStrings } from '../ops/guards.js';
+import { CompiledModel, functionOptions } from './onnxruntime.js';
 import { checkSize } from './output-size.js';
 import type { EngineSettings } from './programs.js';
-import type { Inferred } from './wire.js';
+import type { Inferred, Precautions } from './wire.js';
 
 /** Compiled at its first use. It lasts until the server has dropped it and no queued step needs it. */
 export class ResidentModel {
@@ -16,13 +16,16 @@ export class ResidentModel {
   constructor(
     bytes: Uint8Array,
     private readonly settings: EngineSettings,
+    private readonly precautions: Precautions,
   ) {
     this.#source = bytes;
   }
 
   async compile(): Promise<CompiledModel> {
     if (this.#source instanceof CompiledModel) return this.#source;
-    return (this.#source = await CompiledModel.load(this.#source, this.settings.threads, 'function'));
+    const { serial, skippedFusions } = this.precautions;
+    const threads = serial ? 1 : this.settings.threads;
+    return (this.#source = await CompiledModel.load(this.#source, threads, functionOptions(skippedFusions)));
   }
 
   async call(inputs: readonly HostTensor[]): Promise<HostTensor[]> {

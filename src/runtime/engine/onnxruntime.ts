@@ -3,7 +3,7 @@
  * puts a turn of the event loop and three promises around every run and so triples the cost of a small op. That
  * binding is not a promised interface, so `package.json` pins the exact version.
  */
-import { env } from 'onnxruntime-node';
+import { env, type InferenceSession } from 'onnxruntime-node';
 import { binding, initOrt, type Binding } from 'onnxruntime-node/dist/binding.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { translateError } from './runtime-errors.js';
@@ -16,22 +16,26 @@ env.logLevel = 'fatal';
 const fatalOnly = 4;
 const runOptions = { logSeverityLevel: fatalOnly } as const;
 
-const settings = {
-  op: {
-    // An arena keeps its peak for as long as its kernel stays in the cache.
-    enableCpuMemArena: false,
-    enableMemPattern: false,
-    // Constant folding would run the very op whose size is still being checked.
-    graphOptimizationLevel: 'disabled',
-    // Each kernel has its own threads, and spinning ones take the cores from the next kernel.
-    extra: { session: { intra_op: { allow_spinning: '0' } } },
-  },
-  function: {
+const opOptions: InferenceSession.SessionOptions = {
+  // An arena keeps its peak for as long as its kernel stays in the cache.
+  enableCpuMemArena: false,
+  enableMemPattern: false,
+  // Constant folding would run the very op whose size is still being checked.
+  graphOptimizationLevel: 'disabled',
+  // Each kernel has its own threads, and spinning ones take the cores from the next kernel.
+  extra: { session: { intra_op: { allow_spinning: '0' } } },
+};
+
+export function functionOptions(skippedFusions: readonly string[]): InferenceSession.SessionOptions {
+  return {
     graphOptimizationLevel: 'all',
-    // Threads stay awake from node to node, and sleep as soon as the run ends.
-    extra: { session: { force_spinning_stop: '1' } },
-  },
-} as const;
+    extra: {
+      // Threads stay awake from node to node, and sleep as soon as the run ends.
+      session: { force_spinning_stop: '1' },
+      optimization: { disable_specified_optimizers: skippedFusions.join(';') },
+    },
+  };
+}
 
 export class CompiledModel {
   readonly #inputNames: string[];
@@ -44,12 +48,12 @@ export class CompiledModel {
     this.#fetches = Object.fromEntries(this.#outputNames.map((name) => [name, null]));
   }
 
-  static async load(model: Uint8Array, threads: number, use: keyof typeof settings = 'op'): Promise<CompiledModel> {
+  static async load(model: Uint8Array, threads: number, options = opOptions): Promise<CompiledModel> {
     initOrt();
     const session = new binding.InferenceSession();
     try {
       await session.loadModel(model.buffer as ArrayBuffer, model.byteOffset, model.byteLength, {
-        ...settings[use],
+        ...options,
         intraOpNumThreads: threads,
         logSeverityLevel: fatalOnly,
       });

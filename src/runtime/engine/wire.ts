@@ -21,6 +21,13 @@ export interface TensorFacts {
 }
 
 /** What ONNX's inference found of a value. A scalar and an unknown rank both have no sizes. */
+export interface Precautions {
+  /** Whether a model must run on one thread. */
+  serial: boolean;
+  /** ONNX Runtime's names for the rewrites that would get it wrong. */
+  skippedFusions: string[];
+}
+
 export interface Inferred {
   /** ONNX's number for its dtype, and 0 when it is no tensor. */
   elementType: number;
@@ -43,7 +50,7 @@ export type Request =
   /** Numbers a graph for the steps that follow. Those before it keep the graph that the number stood for then. */
   | { kind: 'graph'; number: number; text: string }
   /** The same for a model, whose number stands for it until it is dropped. */
-  | { kind: 'model'; number: number; bytes: WireTensor; serial: boolean }
+  | { kind: 'model'; number: number; bytes: WireTensor; precautions: Precautions }
   | { kind: 'drop'; model: number }
   | { kind: 'threads'; count: number }
   | { kind: 'free'; tensors: number[] }

@@ -101,8 +101,8 @@ export class Worker {
       case 'graph':
         return void (this.#graphTexts[request.number] = request.text);
       case 'model': {
-        const settings = request.serial ? { ...this.settings, threads: 1 } : this.settings;
-        return void this.#models.set(request.number, new ResidentModel(bytesIn(request.bytes, payload), settings));
+        const model = new ResidentModel(bytesIn(request.bytes, payload), this.settings, request.precautions);
+        return void this.#models.set(request.number, model);
       }
       case 'drop':
         this.#models.get(request.model)!.release();

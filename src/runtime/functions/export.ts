@@ -1,7 +1,7 @@
 /** Makes a self-contained ONNX model of a function. */
 import type { GraphProto } from 'onnx-buf';
 import { onnxTypeNumbers } from '../../protocol/dtypes.js';
-import { exhausted } from '../../protocol/errors.js';
+import { exhausted, invalid } from '../../protocol/errors.js';
 import { maximumWeightBytes } from '../../protocol/limits.js';
 import { byteLengthOf } from '../../protocol/tensor.js';
 import type { Context } from '../commands/context.js';
@@ -15,6 +15,7 @@ import { valueOf } from './invoke.js';
 /** Variables become constants, with their values at this point. A model has no state, so assignments are left out. */
 export async function exportFunction(exported: GraphFunction, caller: Context): Promise<Uint8Array> {
   const { model, inputs, outputs, captures, draws, source } = exported;
+  if (outputs.length === 0) throw invalid('It has no output, and a model cannot hold its assignments.');
   const context = caller.in(undefined);
   const values = await context.fetch(captures.map((capture) => valueOf(capture, context)));
   if (source) return source;

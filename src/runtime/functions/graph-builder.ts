@@ -12,6 +12,7 @@ import { namer, nodesBehind, pruned, renameGraph, renameValues, subgraphsOf, val
 import { changed } from '../onnx/messages.js';
 import { attributesFromProto, modelOf, nodeProto, tensorFromProto, tensorInfo, tensorToProto } from '../onnx/protos.js';
 import { opsetsFor } from '../onnx/upgrade.js';
+import { addMended } from './mends.js';
 import { Model, noteOn, tensorBytesOf } from './model.js';
 import { probe } from './probe.js';
 import { publicShape } from './symbols.js';
@@ -80,6 +81,13 @@ export class GraphBuilder {
     if (changesNothing(node, inputs[0])) return inputs;
     const tensor = node.opType === 'Constant' ? node.attribute[0]?.t : undefined;
     if (tensor) return [this.weight(tensor, node.output[0]!)];
+
+    const mended = addMended(
+      this,
+      node,
+      node.input.map((name) => read.get(name)),
+    );
+    if (mended) return [await mended];
 
     const key = keyOf(node, read);
     const known = this.#known.get(key);

@@ -57,7 +57,13 @@ export async function importFunction(
     throw error instanceof EagerError ? atNode(proto.graph!.node, error) : error;
   });
 
-  const captures = trained ? training.makeVariables(trained.weights) : [];
+  let captures: Capture[];
+  try {
+    captures = trained ? training.makeVariables(trained.weights) : [];
+  } catch (error) {
+    model.unload();
+    throw error;
+  }
   const [inputs, outputs] = [declared.inputs.slice(0, inputCount), declared.outputs];
   const callable = { model, inputs, outputs, captures, updates: [], draws, sizesAreLinked: false };
   return new GraphFunction(callable, unchanged && captures.length === 0 ? bytes : undefined);

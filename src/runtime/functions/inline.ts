@@ -3,10 +3,11 @@ import type { GraphProto, NodeProto } from 'onnx-buf';
 import { within } from '../../protocol/errors.js';
 import { allValueNames, namer } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
-import { nodeProto, nodeToProto, opsetsOf, portFromProto, type Opsets } from '../onnx/protos.js';
+import { attributeToProto, nodeProto, nodeToProto, opsetsOf, portFromProto, type Opsets } from '../onnx/protos.js';
 import { upgradeNode } from '../onnx/upgrade.js';
 import type { Graph } from '../ops/graph.js';
 import { lower } from '../ops/lowering/lower.js';
+import { guardTraced } from './checks.js';
 import type { GraphBuilder } from './graph-builder.js';
 import { describeNode, originKey, type Model } from './model.js';
 import { freshSymbol } from './symbols.js';
@@ -31,6 +32,7 @@ export async function inlineOperation(
 ): Promise<Traced[]> {
   const scope: Scope = new Map(graph.inputs.map(({ name }, position) => [name, inputs[position]!]));
   const { op } = graph.nodes[0]!;
+  guardTraced(graph.nodes[0]!, inputs);
   // The names in a lowered graph mean nothing to a reader, so each value is named after the op.
   const fresh = namer(scope.keys());
   const names = new Map<string, string>();
@@ -62,6 +64,24 @@ export async function inlineModel(
     return value;
   });
   return { outputs, scope };
+}
+
+/** A model relies on the fixed sizes of its inputs, so an operand's size that only a call can tell is checked then. */
+export async function inlineCall(builder: GraphBuilder, model: Model, operands: readonly Traced[]): Promise<Traced[]> {
+  const inputs = [...operands];
+  for (const [position, { name, shape }] of model.inputs.entries()) {
+    for (const [axis, size] of shape?.entries() ?? []) {
+      if (typeof size !== 'number' || typeof inputs[position]!.dimensions?.[axis] !== 'string') continue;
+      const sizes = builder.constant({ dtype: 'int64', shape: [1], data: BigInt64Array.of(BigInt(size)) });
+      const intoOnePart = nodeProto('Split', ['operand', 'sizes'], [name], {
+        name: `size of ${name}`,
+        attribute: [attributeToProto('axis', 'int', axis)],
+      });
+      const scope = new Map(Object.entries({ operand: inputs[position]!, sizes }));
+      inputs[position] = (await builder.add(intoOnePart, scope))[0]!;
+    }
+  }
+  return (await inlineModel(builder, model, inputs)).outputs;
 }
 
 export function upgraded(graph: GraphProto, opsets: Opsets): GraphProto {

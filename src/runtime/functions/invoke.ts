@@ -9,6 +9,7 @@ import { nodesBehind } from '../onnx/graphs.js';
 import { assignAll, withLocks } from '../variables/update.js';
 import { fits, type Variable } from '../variables/variable.js';
 import { Callee } from './callee.js';
+import { checkKnownSize } from './checks.js';
 import { isVariable, type Callable, type Capture, type VariableCapture } from './function.js';
 import { barrierKey } from './graph-builder.js';
 import { noteOn } from './model.js';
@@ -42,6 +43,7 @@ function emitCall(callable: Callable, label: string, operands: readonly Handle[]
   const { context } = emitter;
   const check = () => checkOperands(callable, operands);
   check();
+  checkOutputSizes(callable, operands, context.session.limits.tensorBytes);
   // An operand that is still pending is checked once the call has run, or has failed, perhaps because of it.
   if (operands.some(({ dimensions }) => !dimensions)) context.checkLater(label, check);
   const callee = new Callee(callable.model, label, callable.outputs.length, (position) =>
@@ -88,6 +90,22 @@ function mismatchOf({ inputs, sizesAreLinked }: Callable, operands: readonly Han
     }
   }
   return undefined;
+}
+
+/** An output's size is often known from the sizes that it shares with the inputs. */
+function checkOutputSizes({ inputs, outputs, model }: Callable, operands: readonly Handle[], limit: number): void {
+  if (!model.isTraced) return;
+  const sizeOf = (symbol: string): Dimension => {
+    const position = inputs.findIndex(({ shape }) => shape?.includes(symbol));
+    return operands[position]?.dimensions?.[inputs[position]!.shape!.indexOf(symbol)] ?? null;
+  };
+  for (const { dtype, shape } of outputs) {
+    checkKnownSize(
+      dtype,
+      shape?.map((size) => (typeof size === 'string' ? sizeOf(size) : size)),
+      limit,
+    );
+  }
 }
 
 /** A size that has no name is one that inference lost track of, and gets the benefit of the doubt. */

@@ -1,5 +1,6 @@
 /** The operators for which ONNX's inference gives other sizes than the kernel does. A gradient would be built on those. */
 import type { NodeProto } from 'onnx-buf';
+import { elementsOf } from '../../protocol/values.js';
 import { spellOut } from '../autodiff/rules/einsum.js';
 import { padsItself, type WindowAttributes } from '../autodiff/rules/windows.js';
 import type { Dimensions } from '../handle.js';
@@ -9,7 +10,14 @@ import { freshSymbol } from './symbols.js';
 import type { Traced } from './traced.js';
 
 type Shapes = readonly (Dimensions | undefined)[];
-type Correction = (inferred: Dimensions, inputs: Shapes, attributes: never, output: number) => Dimensions;
+type Operands = readonly (Traced | undefined)[];
+type Correction = (
+  inferred: Dimensions,
+  inputs: Shapes,
+  attributes: never,
+  output: number,
+  operands: Operands,
+) => Dimensions;
 
 /** Inference takes a symbol for 0 where it multiplies or adds sizes. */
 function attention(inferred: Dimensions, [, key, value, , pastKey]: Shapes, _: object, output: number): Dimensions {
@@ -66,6 +74,21 @@ function pool(inferred: Dimensions, [image]: Shapes, attributes: PoolAttributes)
   });
 }
 
+/** The kernel multiplies by a scale in float32, where 10 times 0.7 is 7. */
+function resize(
+  inferred: Dimensions,
+  [image]: Shapes,
+  { axes }: { axes?: number[] },
+  _: number,
+  [, , scales]: Operands,
+): Dimensions {
+  return (scales?.constant ? elementsOf(scales.constant) : []).reduce<Dimensions>((sizes, scale, position) => {
+    const axis = axes?.[position] ?? position;
+    const size = image?.at(axis);
+    return typeof size === 'number' ? sizes.with(axis, Math.trunc(Math.fround(size * Number(scale)))) : sizes;
+  }, inferred);
+}
+
 const corrections = new Map<string, Correction>([
   ['Attention', attention],
   ['AveragePool', pool],
@@ -73,12 +96,13 @@ const corrections = new Map<string, Correction>([
   ['Einsum', einsum],
   ['LpPool', pool],
   ['MaxPool', pool],
+  ['Resize', resize],
 ]);
 
 /** `made` counts the outputs that are not skipped. */
 export function corrected(
   node: NodeProto,
-  operands: readonly (Traced | undefined)[],
+  operands: Operands,
   made: number,
   inferred: Dimensions | undefined,
 ): Dimensions | undefined {
@@ -86,5 +110,5 @@ export function corrected(
   if (!correction || !inferred) return inferred;
   const output = node.output.indexOf(node.output.filter(Boolean)[made]!);
   const shapes = operands.map((operand) => operand?.dimensions);
-  return correction(inferred, shapes, attributesFromProto(node) as never, output);
+  return correction(inferred, shapes, attributesFromProto(node) as never, output, operands);
 }

@@ -4,7 +4,7 @@ import { EagerError, quote } from '../../protocol/errors.js';
 import { isConcrete, type Port } from '../../protocol/ports.js';
 import type { Shape } from '../../protocol/tensor.js';
 import { allNodes, nodesBehind, subgraphsOf, valuesRead } from '../onnx/graphs.js';
-import { attributesFromProto, encodeProto, portFromProto } from '../onnx/protos.js';
+import { encodeProto, portFromProto } from '../onnx/protos.js';
 
 /** Something made from a model, such as its backward pass for certain shapes. */
 export interface Derived {
@@ -39,12 +39,6 @@ export class Model {
     this.outputs = this.graph.output.map((output) => portFromProto(output)!);
     this.certainShapes = this.outputs.map(({ shape }) => (isTraced && isConcrete(shape) ? shape : undefined));
     this.weightBytes = weightBytesOf(this.graph);
-  }
-
-  /** Whether it must run on one thread: ScatterND's threads would race on an index that is given twice. */
-  get serial(): boolean {
-    const reduces = (node: NodeProto): boolean => (attributesFromProto(node).reduction ?? 'none') !== 'none';
-    return allNodes(this.graph.node).some((node) => node.opType === 'ScatterND' && reduces(node));
   }
 
   encode(): Uint8Array {

@@ -9,11 +9,13 @@ import type { Device, Incarnation, Outcome } from '../devices/device.js';
 import type { Executor } from '../executor.js';
 import { Handle, type Dimensions } from '../handle.js';
 import type { Namespace } from '../names.js';
+import { guardStrings } from '../ops/guards.js';
 import type { Session } from '../session.js';
 import type { Step, Task } from '../task.js';
 import type { Variable } from '../variables/variable.js';
+import { checkKnownSize } from './checks.js';
 import { GraphBuilder, type Barrier, type Named } from './graph-builder.js';
-import { inlineModel, inlineOperation } from './inline.js';
+import { inlineCall, inlineOperation } from './inline.js';
 import { StandIn } from './stand-in.js';
 import { unknownInTrace, withSymbols } from './symbols.js';
 import type { Traced } from './traced.js';
@@ -152,11 +154,12 @@ export class Trace implements Device {
     });
     switch (work.kind) {
       case 'put':
+        guardStrings([work.value]);
         return made([this.builder.constant(copyOf(work.value))]);
       case 'run':
         return made(await inlineOperation(this.builder, work.graph, values, originOf(task)));
       case 'call':
-        return made((await inlineModel(this.builder, work.model, values)).outputs);
+        return made(await inlineCall(this.builder, work.model, values));
       default:
         if (values[0]!.constant) return { value: values[0]!.constant };
         throw unknownInTrace('the values of a list of axes or sizes');
@@ -165,6 +168,7 @@ export class Trace implements Device {
 
   #assign(handle: Handle, value: Traced): { shape: Handle['shape']; byteLength: number } {
     const { dimensions, constant } = value;
+    checkKnownSize(handle.dtype, dimensions, this.session.limits.tensorBytes);
     this.#values.set(handle, value);
     handle.constant ??= constant;
     if (isConcrete(dimensions)) return { shape: dimensions, byteLength: 0 };

@@ -2,8 +2,8 @@
 import { invalid } from '../../protocol/errors.js';
 import { elementCount, formatShape, type HostTensor } from '../../protocol/tensor.js';
 import { elementsOf } from '../../protocol/values.js';
-import type { Node } from '../ops/graph.js';
-import { reductions } from '../ops/traits.js';
+import type { Node } from './graph.js';
+import { reductions } from './traits.js';
 
 type Inputs = readonly (HostTensor | undefined)[];
 
@@ -13,7 +13,7 @@ type Guard = (inputs: readonly [HostTensor, ...Inputs], node: Node) => string | 
 const negativeSize: Guard = (_, { attributes }) =>
   (attributes.shape as number[]).some((size) => size < 0) && 'No size in "shape" may be negative.';
 
-const notEmpty: Guard = ([{ data }]) => data.length === 0 && 'The first input may not be empty.';
+const notEmpty: Guard = ([{ shape }]) => shape.includes(0) && 'The first input may not be empty.';
 
 /** Attributes that count something. Kernels multiply and divide by them unchecked. */
 const countAttributes = ['batch_dims', 'blocksize', 'group', 'hidden_size', 'kv_num_heads', 'num_heads', 'q_num_heads'];
@@ -34,7 +34,7 @@ const guards: Readonly<Record<string, Guard>> = {
     const isDilated = block.map(
       (size, axis) => size > 1 && ((attributes.dilations as number[] | undefined)?.[axis] ?? 1) > 1,
     );
-    const hasChannels = shape[1]! > elementCount(block);
+    const hasChannels = shape[1] !== elementCount(block);
     const isMisplaced = block.length !== 2 && isDilated.slice(hasChannels ? 0 : 1).includes(true);
     return isMisplaced && 'With "dilations", the image must have two dimensions. Give a line a height of 1.';
   },
@@ -64,8 +64,8 @@ const guards: Readonly<Record<string, Guard>> = {
     const total = grams.reduce((sum, count) => sum + count, 0);
     return total > indexes.length && `"ngram_indexes" must have an index for each of the pool's ${total} n-grams.`;
   },
-  Unique: ([{ data }], { attributes }) =>
-    'axis' in attributes && data.length === 0 && 'With "axis", X may not be empty.',
+  Unique: ([{ shape }], { attributes }) =>
+    'axis' in attributes && shape.includes(0) && 'With "axis", X may not be empty.',
   Dropout([, ratio, training]) {
     if (training && training.data.length !== 1) return 'training_mode must be one bool.';
     if (!ratio || !training) return undefined;
@@ -97,6 +97,11 @@ export function guardStrings(inputs: Inputs): void {
 
 export function guard(node: Node, inputs: Inputs): void {
   guardStrings(inputs);
+  guardOperator(node, inputs);
+}
+
+/** A trace asks this too, so a guard reads no values where a shape will do. */
+export function guardOperator(node: Node, inputs: Inputs): void {
   for (const name of countAttributes) {
     const count = node.attributes[name] as number | undefined;
     if (count !== undefined && !(count >= 0 && count < 2 ** 31))

@@ -1,0 +1,46 @@
+/** What ONNX Runtime may not do with a graph, because it would get a wrong result. */
+import type { GraphProto, NodeProto } from 'onnx-buf';
+import { onnxTypeNumbers } from '../../protocol/dtypes.js';
+import type { Precautions } from '../engine/wire.js';
+import { constantNames, subgraphsOf } from '../onnx/graphs.js';
+import { attributesFromProto, portFromProto } from '../onnx/protos.js';
+
+const normalizationFusions = ['LayerNormFusionL1', 'LayerNormFusionL2', 'SimplifiedLayerNormFusion'];
+
+export function precautionsFor(whole: GraphProto): Precautions {
+  const graphs = withSubgraphs(whole);
+  const nodes = graphs.flatMap(({ node }) => node);
+  const named = (op: string): NodeProto[] => nodes.filter(({ opType }) => opType === op);
+
+  // The first refuses most dtypes, and the second changes what overflows.
+  const skippedFusions = ['FuseReluClip', 'DivMulFusion'];
+  // It takes a border of zeros for the pool's own padding, which never wins.
+  if (named('MaxPool').length > 0) skippedFusions.push('Pad_Fusion');
+  // These keep a factor or an epsilon as a float32 attribute, and take 1e-5 for an epsilon that is not a constant.
+  if (graphs.some(hasFloat64)) skippedFusions.push('MatMulScaleFusion', ...normalizationFusions);
+  else {
+    const constants = new Set([...graphs.flatMap(constantNames), ...named('Constant').flatMap(({ output }) => output)]);
+    const rooted = new Set(named('Sqrt').flatMap(({ input }) => input));
+    const hasOpenEpsilon = ({ input, output }: NodeProto) => rooted.has(output[0]!) && !constants.has(input[1]!);
+    if (named('Add').some(hasOpenEpsilon)) skippedFusions.push(...normalizationFusions);
+  }
+
+  // ScatterND's threads would race on an index that is given twice.
+  const serial = named('ScatterND').some((node) => (attributesFromProto(node).reduction ?? 'none') !== 'none');
+  return { serial, skippedFusions };
+}
+
+function withSubgraphs(graph: GraphProto): GraphProto[] {
+  return [graph, ...graph.node.flatMap(subgraphsOf).flatMap(withSubgraphs)];
+}
+
+function hasFloat64({ input, initializer, node }: GraphProto): boolean {
+  const { float64 } = onnxTypeNumbers;
+  return (
+    input.some((info) => portFromProto(info)?.dtype === 'float64') ||
+    initializer.some(({ dataType }) => dataType === float64) ||
+    node.some(({ attribute }) =>
+      attribute.some(({ name, i, t }) => (name === 'to' ? Number(i) : t?.dataType) === float64),
+    )
+  );
+}

@@ -1,0 +1,112 @@
+/** ONNX Runtime rewrites a whole graph and infers its shapes, and gets some of that wrong. Eager ops are the reference. */
+import t from 'tap';
+import { call, importModel, node, weight } from '../../models.js';
+import { assign, M, op, put, read, serve, tensor, traced, variable } from '../../support.js';
+import { fetch, fetched, vector } from './support.js';
+
+const server = await serve(t, ['--max-tensor-bytes', '1000000']);
+const last = async (...commands) => fetched(await server.run(...commands));
+const step = (output, name, inputs, attrs) => op(name, inputs, [output], { attrs });
+const [square, doubles] = ['float32', 'float64'].map((dtype) => tensor(dtype, M.flat(), [2, 2]));
+const line = (length) => tensor('float32', new Array(length).fill(1), [1, 1, length]);
+
+const normalized = (epsilon) => [
+  step('squares', 'Pow', ['x', 2]),
+  step('mean', 'ReduceMean', ['squares', [-1]]),
+  step('safe', 'Add', ['mean', epsilon]),
+  step('root', 'Sqrt', ['safe']),
+  step('unit', 'Div', ['x', 'root']),
+  step('y', 'Mul', ['unit', [2, 3]]),
+];
+
+/** Each has its inputs, and then the commands that make `y`. */
+const programs = {
+  'a transposed matrix by a vector': [
+    { x: square, v: tensor('float32', [1, 2], [2]) },
+    step('flipped', 'Transpose', ['x']),
+    step('y', 'MatMul', ['flipped', 'v']),
+  ],
+  'a float64 product that is scaled': [{ x: doubles }, step('xx', 'MatMul', ['x', 'x']), step('y', 'Mul', ['xx', 0.1])],
+  'Relu and Clip in float64': [{ x: doubles }, step('r', 'Relu', ['x']), step('y', 'Clip', ['r', -1, 3])],
+  'a product with a reciprocal that overflows': [
+    { x: tensor('float32', [1e-45], [1]), z: tensor('float32', [1e-45], [1]) },
+    step('r', 'Div', [1, 'x']),
+    step('y', 'Mul', ['r', 'z']),
+  ],
+  'zeros around a MaxPool': [
+    { x: tensor('float32', [-1, -2, -3, -4], [1, 1, 2, 2]) },
+    step('padded', 'Pad', ['x', [0, 0, 1, 1, 0, 0, 1, 1]]),
+    step('y', 'MaxPool', ['padded'], { kernel_shape: [2, 2] }),
+  ],
+  'a Pad with axes between transposes': [
+    { x: square },
+    step('flipped', 'Transpose', ['x'], { perm: [1, 0] }),
+    step('padded', 'Pad', ['flipped', [1, 2], 7, [-1]]),
+    step('y', 'Transpose', ['padded'], { perm: [1, 0] }),
+  ],
+  'an epsilon that is an input': [{ x: square, epsilon: tensor('float32', [10], []) }, normalized('epsilon')],
+  'an epsilon in float64': [{ x: doubles }, normalized(0.1)],
+  'the last axis of an empty tensor': [{ x: tensor('float32', [], [2, 0]) }, step('y', 'ReduceSum', ['x', [-1]])],
+  'a window that would start beyond the input': [
+    { x: line(4) },
+    step('pooled', 'MaxPool', ['x'], { kernel_shape: [1], strides: [2], ceil_mode: 1 }),
+    step('y', 'Shape', ['pooled']),
+  ],
+  'a scale that is not exact': [
+    { x: line(10) },
+    step('resized', 'Resize', ['x', null, [1, 1, 0.7]]),
+    step('y', 'Shape', ['resized']),
+  ],
+};
+
+for (const [title, [inputs, ...commands]] of Object.entries(programs)) {
+  t.test(title, async (t) => {
+    const given = Object.entries(inputs);
+    const eager = await server.run(
+      given.map(([name, value]) => put(name, value)),
+      commands,
+      read('y'),
+    );
+    const { dtype, shape, data } = eager.results.at(-1);
+    const ports = Object.fromEntries(given.map(([name, value]) => [name, [value.dtype, ...value.shape]]));
+    const { error, results } = await server.run(traced('f', ports, commands, 'y'), call('f', inputs, { fetch }));
+    const [output] = error ? [error] : results.at(-1).outputs;
+    t.strictSame(output, { device: output.device, dtype, shape, data });
+  });
+}
+
+t.test("an op's guards hold in a trace, as far as its inputs are known", async (t) => {
+  const inTrace = (command) => last(traced('f', { x: vector('n') }, [command], 'y'));
+  t.match(await inTrace(step('y', 'Dropout', ['x', 1.5, true])), { index: 1, message: /ratio must be/ });
+  t.match(await inTrace(step('y', 'RandomNormal', [], { shape: [-1] })), { index: 1, message: /negative/ });
+  t.match(await inTrace(put('y', tensor('string', ['\ud800'], []))), { index: 1, message: /surrogate/ });
+});
+
+t.test('too large a tensor is refused as soon as its size is known', async (t) => {
+  const tooLarge = { code: 'RESOURCE_EXHAUSTED', message: /\[1000,1000\].*--max-tensor-bytes/ };
+  t.match(await last(traced('f', {}, [step('y', 'ConstantOfShape', [[1000, 1000]])], 'y')), { ...tooLarge, index: 1 });
+  const outer = [step('column', 'Unsqueeze', ['x', [1]]), step('y', 'Mul', ['column', 'x'])];
+  // An asynchronous executor answers before anything runs.
+  const session = await server.session({ async: true });
+  await session.run(traced('f', { x: vector('n') }, outer, 'y'));
+  t.match(fetched(await session.run(call('f', [new Array(1000).fill(1)]))), tooLarge);
+});
+
+t.test('a function that is inlined still checks its fixed sizes', async (t) => {
+  const inner = traced('sum', { x: vector(3) }, [step('y', 'ReduceSum', ['x'])], 'y');
+  const outer = traced('f', { x: vector(null) }, [call('sum', ['x'], { outputs: ['y'] })], 'y');
+  t.strictSame(await last(inner, outer, call('f', [[1, 2, 3]], { fetch })), [[6]]);
+  t.match(await last(inner, outer, call('f', [[1, 2, 3, 4]])), { code: 'INVALID_ARGUMENT', message: /size of x/ });
+});
+
+t.test('what would be of no use is refused', async (t) => {
+  const counter = [variable('count', 0), traced('f', {}, [assign('count', 1, 'add')], [])];
+  t.match(await last(counter, { type: 'function.export', name: 'f' }), { message: /has no output/ });
+  const scale = {
+    inputs: { x: vector(1) },
+    weights: { w: weight('float32', [1], [2]) },
+    nodes: [node('Mul', ['x', 'w'], 'y')],
+    outputs: { y: vector(1) },
+  };
+  t.match(await last(importModel('w', scale, { variables: '', replace: true })), { message: /another prefix/ });
+});
