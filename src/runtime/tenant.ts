@@ -115,8 +115,8 @@ export class Tenant {
     const reason = new EagerError('UNAVAILABLE', 'The server is shutting down.');
     for (const session of this.#sessions.values()) session.close(reason);
     this.#sessions.clear();
-    this.functions.close();
     this.engines.close();
+    this.functions.close();
   }
 
   #newSession(id: string, given: SessionOptions, purpose: Purpose, log: Logger, onIdle?: () => void): Session {

@@ -234,6 +234,13 @@ t.test('one bad request fails alone', async (t) => {
   await serving.put('batched', model({ ...lookup, outputs: { y: ['string', 'n'] } }), untilFull(3));
   t.strictSame(dataOf(await inferEach('batched', [[1], [0, 1]], 'INT64')), [['one'], ['zero', 'one']]);
   t.match(dataOf(await inferEach('batched', [[1], [7], [0]], 'INT64')), [['one'], /Gather/, ['zero']]);
+
+  const session = await server.session({ async: true });
+  t.match(await session.run(call('batched', [[[0]]])), { error: { message: /has the shape \[1,1\]/ } });
+  t.equal((await session.run({ type: 'sync' })).status, 200, 'a refusal does not halt an executor');
+  await session.run(call('batched', [[0, 0, 7]]));
+  t.match(await session.run({ type: 'sync' }), { error: { message: /Gather/ } }, 'a failed run does');
+  await session.close();
 });
 
 t.test('outputs that are not rows are never split', async (t) => {
@@ -303,4 +310,12 @@ t.test("sessions' calls are joined with the others, unless a tape or a trace fol
     'a cancelled call leaves its batch',
   );
   t.match(await session.describe(), { tensors: 0 });
+});
+
+t.test('shutting down answers the calls that were waiting for a batch', async (t) => {
+  await serving.put('batched', counter, untilFull(2));
+  const waiting = inferEach('batched', [[[1]]]);
+  await eventually(async () => (await serving.describe('batched')).calls === 1);
+  await server.stop();
+  t.match(await waiting, [{ status: 503, error: /shutting down/ }]);
 });

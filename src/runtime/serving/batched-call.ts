@@ -5,6 +5,7 @@ import type { Context } from '../commands/context.js';
 import type { Given } from '../commands/given.js';
 import type { Device } from '../devices/device.js';
 import { GraphFunction } from '../functions/function.js';
+import { suits } from '../functions/invoke.js';
 import { Handle } from '../handle.js';
 import type { ServedFunction } from './served-function.js';
 
@@ -18,7 +19,13 @@ export function batcherFor(
 ): ServedFunction | undefined {
   const served = session.functions.find(name);
   if (!served?.batching || names.find(name) instanceof GraphFunction || trace) return undefined;
-  return [...tapes].some((tape) => tape.follows(operands)) ? undefined : served;
+  if ([...tapes].some((tape) => tape.follows(operands))) return undefined;
+  // A wrong shape is left to the ordinary call, which refuses it before anything runs.
+  const suitable = served.function.inputs.every(({ shape: expected }, position) => {
+    const found = operands[position]!.shape;
+    return !found || !expected || suits(found, expected);
+  });
+  return suitable ? served : undefined;
 }
 
 export async function callBatched(
@@ -27,12 +34,19 @@ export async function callBatched(
   device: Device,
   context: Context,
 ): Promise<Handle[]> {
+  const { task, session } = context;
   const fetched = await context.fetch(operands.filter((operand) => operand instanceof Handle));
   // A payload is only lent until the command settles, and a batch may outlast that.
   const inputs = operands.map((operand) => (operand instanceof Handle ? fetched.shift()! : copyOf(operand)));
   const interest = new AbortController();
-  const outputs = await context.waitFor(served.call(inputs, interest.signal)).catch((error: unknown) => {
+  const outputs = await context.waitFor(served.call(inputs, interest.signal)).catch(async (error: unknown) => {
     interest.abort(dropped);
+    // It has run, though with no step of its own, so it halts an asynchronous executor as any other call would.
+    if (!task.error) {
+      task.fail(session.toPublicError(error));
+      task.halts = true;
+    }
+    await context.catchUp();
     throw error;
   });
   return outputs.map((output) => context.upload(output, device));

@@ -56,6 +56,7 @@ export class ServedFunctions {
 
   close(): void {
     this.#closed = true;
+    for (const served of this.#served.values()) served.drain();
   }
 
   list(): ServedFunction[] {

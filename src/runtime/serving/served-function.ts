@@ -39,9 +39,14 @@ export class ServedFunction {
     return { name, inputs, outputs, variables: [], batching, byteLength: onnx.byteLength, ...this.#scheduler.counts };
   }
 
+  /** No call waits for a batch to fill any more. */
+  drain(): void {
+    this.#scheduler.drain();
+  }
+
   /** Calls that have begun still finish. */
   retire(): void {
-    this.#scheduler.drain();
+    this.drain();
     this.function.release();
   }
 }
