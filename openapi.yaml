@@ -707,7 +707,6 @@ paths:
     get:
       operationId: checkServerLive
       summary: Answers while the server is up
-      security: []
       responses:
         "200":
           description: Done
@@ -731,7 +730,6 @@ paths:
     get:
       operationId: checkServerReady
       summary: Answers 200 once functions can run
-      security: []
       responses:
         "200":
           description: Done

@@ -171,7 +171,6 @@ export const inferenceRoutes: Route[] = [
     path: '/v2/health/live',
     operationId: 'checkServerLive',
     summary: 'Answers while the server is up',
-    open: true,
     replies: { 200: z.object({ live: z.literal(true) }) },
     handle: () => ({ live: true }),
   },
@@ -180,7 +179,6 @@ export const inferenceRoutes: Route[] = [
     path: '/v2/health/ready',
     operationId: 'checkServerReady',
     summary: 'Answers 200 once functions can run',
-    open: true,
     replies: { 200: ready },
     handle({ tenant }) {
       checkReady(tenant);

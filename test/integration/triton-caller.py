@@ -62,7 +62,7 @@ chosen = double([[1, 2]], model_version="1", request_id="r1", outputs=[triton.In
 concurrent = [double([[row]]) for row in range(8)]
 report = {
     "concurrent": [request.get_result().as_numpy("y").item() for request in concurrent],
-    "health": [client.is_server_live(), client.is_server_ready()],
+    "health": [client.is_server_live(headers), client.is_server_ready(headers)],
     "ready": [client.is_model_ready(*model, headers=headers) for model in [["echo"], ["echo", "1"], ["echo", "2"], ["absent"]]],
     "server": client.get_server_metadata(headers=headers),
     "metadata": client.get_model_metadata("double it", "1", headers=headers),
