@@ -32,6 +32,8 @@ export const stringOverhead = 8;
 /** What one trace may hold, with the calls in it inlined. */
 export const maximumTraceNodes = 200_000;
 export const maximumTraceDepth = 16;
+/** What the bodies of one If, Loop or Scan may hold. Each is copied and checked in one go. */
+export const maximumBodyNodes = 20_000;
 /** Protocol Buffers can encode no more, less some room for the nodes. */
 export const maximumWeightBytes = 2 * GiB - 64 * MiB;
 

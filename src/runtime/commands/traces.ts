@@ -11,19 +11,14 @@ import type { Context, Handlers } from './context.js';
 // Each of these waits for the commands before it, so that no failure can take back a trace's start or its end.
 export const traceHandlers: Handlers<'trace.start' | 'trace.end' | 'trace.abort'> = {
   async 'trace.start'(command, context) {
-    const { session, executor, task, shared } = context;
+    const { session, executor } = context;
     try {
       context.compute();
       checkStart(command, context);
       await context.catchUp();
       const trace = (executor.trace = new Trace(command.name, session, executor, context.trace));
       trace.replaces = command.replace ?? false;
-      const names = shared.namesIn(trace);
-      for (const { name, dtype, shape } of command.inputs ?? []) {
-        const input = trace.input(name, dtype, withSymbols(shape.map((size) => (isUnnamed(size) ? null : size))));
-        trace.inputs.push([name, trace.find(input)!]);
-        names.bind(task, name, input.claim(), false);
-      }
+      declareInputs(trace, command, context);
       return () => ({});
     } catch (error) {
       throw within(`trace.start ${quote(command.name)}`, error);
@@ -55,6 +50,20 @@ export const traceHandlers: Handlers<'trace.start' | 'trace.end' | 'trace.abort'
     return () => ({});
   },
 };
+
+/** A trace that cannot take its inputs does not stay open. */
+function declareInputs(trace: Trace, { inputs }: Command<'trace.start'>, { shared, task }: Context): void {
+  try {
+    for (const { name, dtype, shape } of inputs ?? []) {
+      const input = trace.input(name, dtype, withSymbols(shape.map((size) => (isUnnamed(size) ? null : size))));
+      trace.inputs.push([name, trace.find(input)!]);
+      shared.namesIn(trace).bind(task, name, input.claim(), false);
+    }
+  } catch (error) {
+    trace.close();
+    throw error;
+  }
+}
 
 function checkStart({ name, inputs, replace }: Command<'trace.start'>, { trace, shared }: Context): void {
   shared.names.checkFree(name, replace);

@@ -31,7 +31,7 @@ export class LoadedModels {
   numberOf(model: Model): number {
     const { number } = model;
     if (this.#models.get(model)) return number;
-    const precautions = precautionsFor(model.graph);
+    const precautions = precautionsFor(model);
     this.#models.set(model, true);
     model.caches.add(this);
     this.requests.addWithTensor(asTensor(model.encode()), (bytes) => ({ kind: 'model', number, bytes, precautions }));

@@ -1,8 +1,10 @@
 /** Checks the bodies of If, Loop and Scan against ONNX's conventions, and makes a function of each such node. */
-import type { NodeProto } from 'onnx-buf';
-import { invalid, quote } from '../../protocol/errors.js';
+import type { GraphProto, NodeProto } from 'onnx-buf';
+import { exhausted, invalid, quote } from '../../protocol/errors.js';
 import { stringifyJson } from '../../protocol/json-output.js';
+import { maximumBodyNodes, maximumTraceDepth, maximumWeightBytes } from '../../protocol/limits.js';
 import { formatDimensions, type Port } from '../../protocol/ports.js';
+import { allNodes, subgraphsOf } from '../onnx/graphs.js';
 import { attributeToProto, nodeProto } from '../onnx/protos.js';
 import type { Attributes } from '../ops/graph.js';
 import { asBody, carryingKey, graphAttribute, modelAround, numbered } from './bodies.js';
@@ -127,6 +129,23 @@ function strictest(port: Port, other: Port, otherName: string): Port {
   );
 }
 
+const depthOf = ({ node }: GraphProto): number =>
+  node.flatMap(subgraphsOf).reduce((deepest, graph) => Math.max(deepest, 1 + depthOf(graph)), 0);
+
+/** A function that branches between two copies of another doubles in size, so a few commands could make any size. */
+function checkRoom(models: readonly Model[]): void {
+  const total = (measure: (model: Model) => number) => models.reduce((sum, model) => sum + measure(model), 0);
+  if (models.some(({ graph }) => depthOf(graph) >= maximumTraceDepth)) {
+    throw invalid(`If, Loop and Scan may nest ${maximumTraceDepth} deep.`);
+  }
+  if (total(({ graph }) => allNodes(graph.node).length) > maximumBodyNodes) {
+    throw exhausted(`Its bodies may have ${maximumBodyNodes} nodes, with those of the bodies inside them.`);
+  }
+  if (total(({ weightBytes }) => weightBytes) > maximumWeightBytes) {
+    throw exhausted(`The constants in its bodies may take ${maximumWeightBytes} bytes.`);
+  }
+}
+
 /** The names of the values around a node. */
 interface Surroundings {
   operands: string[];
@@ -146,6 +165,7 @@ function around(
 ): Callable {
   const draws = bodies.some(({ body }) => body.draws);
   const build = (): Model => {
+    checkRoom(bodies.map(({ body }) => body.model));
     const operands = numbered('operand', inputs.length);
     const captures = bodies.map(({ body }, at) => numbered(`capture${at}.`, body.captures.length));
     const ports = [

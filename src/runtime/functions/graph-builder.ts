@@ -8,7 +8,16 @@ import { maximumTraceNodes, maximumWeightBytes } from '../../protocol/limits.js'
 import { elementCount, type HostTensor } from '../../protocol/tensor.js';
 import type { Device } from '../devices/device.js';
 import type { Dimensions } from '../handle.js';
-import { namer, nodesBehind, pruned, renameGraph, renameValues, subgraphsOf, valuesRead } from '../onnx/graphs.js';
+import {
+  allNodes,
+  namer,
+  nodesBehind,
+  pruned,
+  renameGraph,
+  renameValues,
+  subgraphsOf,
+  valuesRead,
+} from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
 import { attributesFromProto, modelOf, nodeProto, tensorFromProto, tensorInfo, tensorToProto } from '../onnx/protos.js';
 import { opsetsFor } from '../onnx/upgrade.js';
@@ -36,6 +45,7 @@ export class GraphBuilder {
   readonly #known = new Map<unknown, readonly (Traced | undefined)[]>();
   #weightBytes = 0;
   #work = 0;
+  #added = 0;
 
   /** The device's engine does the inferring. */
   constructor(private readonly device: Device) {}
@@ -72,10 +82,10 @@ export class GraphBuilder {
 
   /** Takes a node in its newest form, and what the names that it reads stand for. Its outputs' names are only wishes. */
   async add(node: NodeProto, scope: ReadonlyMap<string, Traced>): Promise<readonly (Traced | undefined)[]> {
-    if (++this.#work > maximumTraceNodes) {
+    if ((this.#work += allNodes([node]).length) > maximumTraceNodes) {
       throw exhausted(`A function may have ${maximumTraceNodes} nodes, with those of the functions that it calls.`);
     }
-    if (this.#work % nodesInTurn === 0) await setImmediate();
+    if (++this.#added % nodesInTurn === 0) await setImmediate();
     const read = new Map(valuesRead(node).map((name) => [name, scope.get(name)!]));
     const inputs = [...new Set(read.values())];
     if (changesNothing(node, inputs[0])) return inputs;

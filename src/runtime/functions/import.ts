@@ -132,5 +132,6 @@ async function keyed(model: Model, device: Device, draws: Draws): Promise<Model>
     { replace },
   );
   const results = outputs.map((value, position): Named => [model.outputs[position]!.name, value]);
-  return builder.finish(model.graph.name, [...inputs, ['key', key]], results, [...scope]);
+  // It is no more to be believed about its sizes than the model that it came from.
+  return new Model(builder.finish(model.graph.name, [...inputs, ['key', key]], results, [...scope]).proto, false);
 }

@@ -66,22 +66,54 @@ export async function inlineModel(
   return { outputs, scope };
 }
 
-/** A model relies on the fixed sizes of its inputs, so an operand's size that only a call can tell is checked then. */
+/**
+ * A model relies on its inputs' fixed sizes, and a traced one on sizes of one name being equal. What only a call can
+ * tell of that is checked then.
+ */
 export async function inlineCall(builder: GraphBuilder, model: Model, operands: readonly Traced[]): Promise<Traced[]> {
   const inputs = [...operands];
+  const firstWith = new Map<string, Measure>();
   for (const [position, { name, shape }] of model.inputs.entries()) {
     for (const [axis, size] of shape?.entries() ?? []) {
-      if (typeof size !== 'number' || typeof inputs[position]!.dimensions?.[axis] !== 'string') continue;
-      const sizes = builder.constant({ dtype: 'int64', shape: [1], data: BigInt64Array.of(BigInt(size)) });
-      const intoOnePart = nodeProto('Split', ['operand', 'sizes'], [name], {
-        name: `size of ${name}`,
-        attribute: [attributeToProto('axis', 'int', axis)],
-      });
-      const scope = new Map(Object.entries({ operand: inputs[position]!, sizes }));
-      inputs[position] = (await builder.add(intoOnePart, scope))[0]!;
+      const value = inputs[position]!;
+      if (size === null || value.dimensions?.length !== shape!.length) continue;
+      const wanted = typeof size === 'number' ? size : firstWith.get(size);
+      if (wanted !== undefined) inputs[position] = await withSize(builder, name, { value, axis }, wanted);
+      else if (model.isTraced) firstWith.set(size as string, { value, axis });
     }
   }
   return (await inlineModel(builder, model, inputs)).outputs;
+}
+
+interface Measure {
+  readonly value: Traced;
+  readonly axis: number;
+}
+
+/** The same value, by way of a Split into one part, which fails unless that part has the size that it is given. */
+async function withSize(
+  builder: GraphBuilder,
+  name: string,
+  { value, axis }: Measure,
+  wanted: Measure | number,
+): Promise<Traced> {
+  const size = typeof wanted === 'number' ? wanted : wanted.value.dimensions![wanted.axis]!;
+  if (size === value.dimensions![axis]) return value;
+  const add = async (op: string, inputs: Record<string, Traced>, attributes: Record<string, number>) => {
+    const attribute = Object.entries(attributes).map(([key, setting]) => attributeToProto(key, 'int', setting));
+    const node = nodeProto(op, Object.keys(inputs), [`${name}.${op}`], { name: `size of ${name}`, attribute });
+    return (await builder.add(node, new Map(Object.entries(inputs))))[0]!;
+  };
+  const sizes =
+    typeof wanted === 'number'
+      ? builder.constant({ dtype: 'int64', shape: [1], data: BigInt64Array.of(BigInt(wanted)) })
+      : await add('Shape', { like: wanted.value }, { start: wanted.axis, end: wanted.axis + 1 });
+  const part = await add('Split', { value, sizes }, { axis });
+  part.dimensions = value.dimensions!.with(
+    axis,
+    typeof value.dimensions![axis] === 'number' ? value.dimensions![axis] : size,
+  );
+  return part;
 }
 
 export function upgraded(graph: GraphProto, opsets: Opsets): GraphProto {

@@ -96,6 +96,8 @@ const corrections = new Map<string, Correction>([
   ['Einsum', einsum],
   ['LpPool', pool],
   ['MaxPool', pool],
+  // The kernel broadcasts the input to the slope, too.
+  ['PRelu', (inferred, [input, slope]) => broadcast(input, slope) ?? inferred],
   ['Resize', resize],
 ]);
 

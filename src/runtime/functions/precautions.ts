@@ -4,11 +4,12 @@ import { onnxTypeNumbers } from '../../protocol/dtypes.js';
 import type { Precautions } from '../engine/wire.js';
 import { constantNames, subgraphsOf } from '../onnx/graphs.js';
 import { attributesFromProto, portFromProto } from '../onnx/protos.js';
+import type { Model } from './model.js';
 
 const normalizationFusions = ['LayerNormFusionL1', 'LayerNormFusionL2', 'SimplifiedLayerNormFusion'];
 
-export function precautionsFor(whole: GraphProto): Precautions {
-  const graphs = withSubgraphs(whole);
+export function precautionsFor({ graph, isTraced }: Model): Precautions {
+  const graphs = withSubgraphs(graph);
   const nodes = graphs.flatMap(({ node }) => node);
   const named = (op: string): NodeProto[] => nodes.filter(({ opType }) => opType === op);
 
@@ -16,6 +17,8 @@ export function precautionsFor(whole: GraphProto): Precautions {
   const skippedFusions = ['FuseReluClip', 'DivMulFusion'];
   // It takes a border of zeros for the pool's own padding, which never wins.
   if (named('MaxPool').length > 0) skippedFusions.push('Pad_Fusion');
+  // It forgets the Transpose in a product with a vector. A trace writes such a product another way.
+  if (!isTraced && mayTransposeForVector(graphs)) skippedFusions.push('MatmulTransposeFusion');
   // These keep a factor or an epsilon as a float32 attribute, and take 1e-5 for an epsilon that is not a constant.
   if (graphs.some(hasFloat64)) skippedFusions.push('MatMulScaleFusion', ...normalizationFusions);
   else {
@@ -32,6 +35,21 @@ export function precautionsFor(whole: GraphProto): Precautions {
 
 function withSubgraphs(graph: GraphProto): GraphProto[] {
   return [graph, ...graph.node.flatMap(subgraphsOf).flatMap(withSubgraphs)];
+}
+
+function mayTransposeForVector(graphs: readonly GraphProto[]): boolean {
+  const nodes = graphs.flatMap(({ node }) => node);
+  const transposed = new Set(nodes.flatMap(({ opType, output }) => (opType === 'Transpose' ? output : [])));
+  const matrices = new Set(
+    graphs.flatMap(({ initializer, input }) => [
+      ...initializer.flatMap(({ name, dims }) => (dims.length > 1 ? name : [])),
+      ...input.flatMap((info) => ((portFromProto(info)?.shape?.length ?? 0) > 1 ? info.name : [])),
+    ]),
+  );
+  return nodes.some(
+    ({ opType, input: [left, right] }) =>
+      opType === 'MatMul' && transposed.has(left!) && !transposed.has(right!) && !matrices.has(right!),
+  );
 }
 
 function hasFloat64({ input, initializer, node }: GraphProto): boolean {

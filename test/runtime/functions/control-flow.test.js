@@ -1,5 +1,5 @@
 import t from 'tap';
-import { call } from '../../models.js';
+import { call, importModel, node } from '../../models.js';
 import { assign, gradient, M, op, put, serve, tape, threeByTwo, traced, variable } from '../../support.js';
 import { fetch, fetched, scalar, square, sums, vector } from './support.js';
 
@@ -49,6 +49,22 @@ t.test('control flow', async (t) => {
     t.match(await last(square, negate, pick(true, [1, 2, 3])), { message: /must have \[2\]/ });
     t.match(await last(square, sums, op('If', [true], 1, { attrs: { then_branch: 'square', else_branch: 'sums' } })), {
       message: /branches must agree/,
+    });
+  });
+
+  t.test('bodies are bounded in depth and in size', async (t) => {
+    const between = (first, second) =>
+      op('If', ['c', 'c'], ['y'], { attrs: { then_branch: first, else_branch: second } });
+    const levels = Array.from({ length: 17 }, (_, at) =>
+      traced(`f${at + 1}`, { c: ['bool'] }, [between(`f${at}`, 'f0')], 'y'),
+    );
+    t.match(await last(traced('f0', { c: ['bool'] }, [], 'c'), levels), { message: /may nest 16 deep/ });
+
+    const nodes = Array.from({ length: 10_001 }, (_, at) => node('Identity', `c${at}`, `c${at + 1}`));
+    const long = importModel('long', { inputs: { c0: ['bool'] }, nodes, outputs: { c10001: ['bool'] } });
+    t.match(await last(long, put('c', true), between('long', 'long')), {
+      code: 'RESOURCE_EXHAUSTED',
+      message: /20000 nodes/,
     });
   });
 

@@ -1,7 +1,20 @@
 /** ONNX Runtime rewrites a whole graph and infers its shapes, and gets some of that wrong. Eager ops are the reference. */
 import t from 'tap';
 import { call, importModel, node, weight } from '../../models.js';
-import { assign, M, op, put, read, serve, tensor, traced, variable } from '../../support.js';
+import {
+  assign,
+  gradient,
+  M,
+  op,
+  put,
+  read,
+  serve,
+  startTrace,
+  tape,
+  tensor,
+  traced,
+  variable,
+} from '../../support.js';
 import { fetch, fetched, vector } from './support.js';
 
 const server = await serve(t, ['--max-tensor-bytes', '1000000']);
@@ -52,6 +65,11 @@ const programs = {
     step('pooled', 'MaxPool', ['x'], { kernel_shape: [1], strides: [2], ceil_mode: 1 }),
     step('y', 'Shape', ['pooled']),
   ],
+  'a slope that is larger than its input': [
+    { x: tensor('float32', [1, 2], [2]), slope: square },
+    step('bent', 'PRelu', ['x', 'slope']),
+    step('y', 'Shape', ['bent']),
+  ],
   'a scale that is not exact': [
     { x: line(10) },
     step('resized', 'Resize', ['x', null, [1, 1, 0.7]]),
@@ -75,6 +93,15 @@ for (const [title, [inputs, ...commands]] of Object.entries(programs)) {
   });
 }
 
+t.test('an imported model multiplies a transposed matrix by a vector', async (t) => {
+  const product = {
+    inputs: { x: ['float32', 2, 2], v: vector(2) },
+    nodes: [node('Transpose', 'x', 'flipped'), node('MatMul', ['flipped', 'v'], 'y')],
+    outputs: { y: vector(2) },
+  };
+  t.strictSame(await last(importModel('f', product), call('f', [M, [1, 2]], { fetch })), [[7, 10]]);
+});
+
 t.test("an op's guards hold in a trace, as far as its inputs are known", async (t) => {
   const inTrace = (command) => last(traced('f', { x: vector('n') }, [command], 'y'));
   t.match(await inTrace(step('y', 'Dropout', ['x', 1.5, true])), { index: 1, message: /ratio must be/ });
@@ -90,6 +117,10 @@ t.test('too large a tensor is refused as soon as its size is known', async (t) =
   const session = await server.session({ async: true });
   await session.run(traced('f', { x: vector('n') }, outer, 'y'));
   t.match(fetched(await session.run(call('f', [new Array(1000).fill(1)]))), tooLarge);
+
+  const other = await server.session();
+  t.match(fetched(await other.run(startTrace('f', { x: ['float32', 1000, 1000] }))), tooLarge);
+  t.strictSame(fetched(await other.run(op('Neg', [1], 1, { fetch }))), [[-1]], 'no trace stays open');
 });
 
 t.test('a function that is inlined still checks its fixed sizes', async (t) => {
@@ -97,6 +128,25 @@ t.test('a function that is inlined still checks its fixed sizes', async (t) => {
   const outer = traced('f', { x: vector(null) }, [call('sum', ['x'], { outputs: ['y'] })], 'y');
   t.strictSame(await last(inner, outer, call('f', [[1, 2, 3]], { fetch })), [[6]]);
   t.match(await last(inner, outer, call('f', [[1, 2, 3, 4]])), { code: 'INVALID_ARGUMENT', message: /size of x/ });
+});
+
+t.test('a function that is inlined still checks that sizes of one name are equal', async (t) => {
+  const inner = traced('product', { a: vector('n'), b: vector('n') }, [step('y', 'Mul', ['a', 'b'])], 'y');
+  const body = [tape('t', ['b']), call('product', ['a', 'b'], { outputs: ['y'] })];
+  const ports = { a: vector('rows'), b: vector(null) };
+  const outer = traced('f', ports, [body, gradient('t', ['y'], ['b'], { outputs: ['db'] })], ['y', 'db']);
+  t.strictSame(await last(inner, outer, call('f', { a: [1, 2], b: [3, 4] }, { fetch })), [
+    [3, 8],
+    [1, 2],
+  ]);
+  t.match(await last(inner, outer, call('f', { a: [1, 2], b: [3] })), { message: /size of b/ });
+  const twice = traced(
+    'g',
+    ports,
+    [tape('t', ['b']), call('f', ['a', 'b'], { outputs: ['y'] }), gradient('t', ['y'], ['b'], { outputs: ['db'] })],
+    'db',
+  );
+  t.strictSame(await last(inner, outer, twice, call('g', { a: [1, 2], b: [3, 4] }, { fetch })), [[1, 2]]);
 });
 
 t.test('what would be of no use is refused', async (t) => {
