@@ -288,7 +288,9 @@ export async function compareTraced(url, subject, { precision = 'float64', order
 
   const [expected] = await evaluate(url, gradient, [gradient.inputs]);
   const { found, fixed } = await evaluateInTrace(url, gradient, options.fixed ?? []);
-  const [called] = await evaluate(url, differentiate(traced(subject)), [gradient.inputs]);
+  // Only a tape inside the function can need a fixed size.
+  const hasTape = subject.commands.some(({ type }) => type === 'tape.start');
+  const [called] = await evaluate(url, differentiate(traced(subject, hasTape ? fixed : [])), [gradient.inputs]);
   const problems = Object.entries({ 'in a trace': found, 'through a call': called }).flatMap(([form, gradients]) =>
     differences(form, gradient, gradients, expected, precisions[precision]),
   );

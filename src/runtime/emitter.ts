@@ -190,8 +190,9 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
 
   valuesOf(value: Handle | Shadow): number[] {
     if (value instanceof Shadow) throw new Error('A rule read a value that it does not keep.');
-    if (!value.constant) throw new NotYetKnown(value, true);
-    return elementsOf(value.constant).map(Number);
+    if (value.constant) return elementsOf(value.constant).map(Number);
+    if (value.device.type !== 'TRACE') throw new NotYetKnown(value, true);
+    throw value.state === 'ready' ? unknownInTrace('the values of axes or sizes') : new NotYetKnown(value, false);
   }
 
   sizesIn(value: Handle | Shadow): Dimensions | undefined {

@@ -71,24 +71,28 @@ const refinements = new Map<string, Refinement>([
   ['ConstantOfShape', ([shape]) => sizesIn(shape)],
   ['Expand', ([data, shape]) => broadcast(data?.dimensions, sizesIn(shape))],
   ['MaxUnpool', ([, , shape], _, inferred) => sizesIn(shape) ?? inferred],
-  ['MeanVarianceNormalization', ([data]) => data?.dimensions],
   ['Reshape', ([data, shape], node) => reshaped(data?.dimensions, sizesIn(shape), node)],
 ]);
 
 /** Improves on what ONNX's inference found for a node's output. */
 export function refine(node: NodeProto, operands: Operands, inferred: Dimensions | undefined): Dimensions | undefined {
   const refinement = node.domain === '' ? refinements.get(node.opType) : undefined;
-  if (!refinement) return inferred ?? (keepsRank(node) ? operands[0]?.dimensions?.map(() => freshSymbol()) : undefined);
+  if (!refinement) return inferred ?? fromFirstInput(node, operands[0]?.dimensions);
   // Inference takes a list of sizes whose length it does not know for an empty one, so it is not believed about the rank.
   const dimensions = refinement(operands, node, inferred);
   if (dimensions?.length !== inferred?.length) return dimensions;
   return dimensions?.map((size, axis) => (typeof inferred![axis] === 'number' ? inferred![axis] : size));
 }
 
-/** Inference gives up on these when their axes or sizes are computed. */
-function keepsRank(node: NodeProto): boolean {
-  if (node.domain !== '') return false;
-  return node.opType === 'Split' || (reductions.includes(node.opType) && attributesFromProto(node).keepdims !== 0);
+const keepingShape = new Set(['Binarizer', 'Imputer', 'MeanVarianceNormalization', 'Normalizer', 'Scaler']);
+
+/** For operators that have no inference, or one that gives up when their axes or sizes are computed. */
+function fromFirstInput(node: NodeProto, first: Dimensions | undefined): Dimensions | undefined {
+  const { opType, domain } = node;
+  if (domain !== '' && domain !== 'ai.onnx.ml') return undefined;
+  if (keepingShape.has(opType)) return first;
+  const keepsRank = opType === 'Split' || (reductions.includes(opType) && attributesFromProto(node).keepdims !== 0);
+  return keepsRank ? first?.map(() => freshSymbol()) : undefined;
 }
 
 function sizesIn(list: Traced | undefined): Dimensions | undefined {

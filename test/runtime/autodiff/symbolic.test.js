@@ -43,6 +43,12 @@ const cases = [
   use('Conv', [floats(0, 2, 3, 3), floats(3, 2, 1, 1)], {}, { fixed: allButBatch }),
   use('ConvTranspose', [floats(1, 2, 3, 3), floats(2, 1, 2, 2)], { output_shape: [2, 4] }, { fixed: allButBatch }),
   use('MaxPool', [floats(2, 2, 4, 4)], { kernel_shape: [1, 2], strides: [2, 2], ceil_mode: 1 }),
+  use(
+    'AveragePool',
+    [floats(1, 2, 5)],
+    { kernel_shape: [2], strides: [2], pads: [1, 1], ceil_mode: 1 },
+    { fixed: ['input 0[1]'] },
+  ),
   use('Attention', [floats(2, 3, 4), floats(2, 3, 2), floats(2, 3, 2)], headed),
   use('GRU', [floats(2, 3, 2), floats(1, 6, 2), floats(1, 6, 2)], { hidden_size: 2 }, { fixed: ['input 0[0]'] }),
 ];

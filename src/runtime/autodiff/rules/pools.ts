@@ -35,6 +35,11 @@ function pool<Attributes>(
   });
 }
 
+/** The compiler of a graph can miscount a pool's windows, and would refuse what is then done with them. */
+function recounted(pooled: Term): Term {
+  return pooled.emitter.isTracing ? pooled.reshape(pooled.shape) : pooled;
+}
+
 /** Adds each window's value to every element of that window. */
 function spreadEvenly(values: Term, windows: Windows, weight = 1): Term {
   const channels = channelsOf(values);
@@ -97,7 +102,9 @@ export const poolRules: Rules = {
     // Which padding counts towards the divisor depends on the version of the kernel, so the kernel is asked.
     const [average] = outputsOf('AveragePool', [onesLike(x, spatialShape(x))], { ...attributes }, { opset });
     const held = occupancy(x, windows);
-    const shares = average!.div(held).where(held.op('Greater', [0]));
+    const shares = recounted(average!)
+      .div(held)
+      .where(held.op('Greater', [0]));
     return spreadEvenly(g.mul(shares.cast(g.dtype)), windows);
   }),
 
@@ -109,7 +116,7 @@ export const poolRules: Rules = {
     if (windows.some(({ dilation }) => dilation > 1)) {
       // A window that holds only padding has an index all the same, and that is another window's element or none.
       const isHeld = occupancy(x, windows).op('Greater', [0]);
-      return addAt(x.shape, indices.where(isHeld), g.where(isHeld));
+      return addAt(x.shape, recounted(indices).where(isHeld), g.where(isHeld));
     }
     // MaxUnpool is faster, but overwrites where windows overlap, and has no kernel for float64.
     if (g.dtype === 'float64' || windows.some(({ kernel, stride }) => stride < fixed(kernel)))
@@ -118,7 +125,7 @@ export const poolRules: Rules = {
   }),
 
   LpPool: pool<{ p: number }>('everything', (step, windows) =>
-    normGradient(step, step.attributes.p, (values) => spreadEvenly(values, windows)),
+    normGradient({ ...step, y: recounted(step.y) }, step.attributes.p, (values) => spreadEvenly(values, windows)),
   ),
 
   GlobalAveragePool: rule('nothing', ({ g, inputs: [x] }) => [
