@@ -11,6 +11,7 @@ import { guardTraced } from './checks.js';
 import type { GraphBuilder } from './graph-builder.js';
 import { describeNode, originKey, type Model } from './model.js';
 import { freshSymbol } from './symbols.js';
+import { pieceOf } from './pieces.js';
 import type { Traced } from './traced.js';
 
 /** What each name of the graph that is being added stands for. */
@@ -123,7 +124,16 @@ export function upgraded(graph: GraphProto, opsets: Opsets): GraphProto {
 
 async function addGraph(builder: GraphBuilder, graph: GraphProto, scope: Scope, hooks: InlineHooks): Promise<void> {
   for (const weight of graph.initializer) scope.set(weight.name, builder.weight(weight, weight.name));
+  const splits = new Map(
+    graph.node.filter(({ opType }) => opType === 'SplitToSequence').map((node) => [node.output[0], node]),
+  );
   for (const node of graph.node) {
+    const splitting = node.opType === 'SequenceAt' && splits.get(node.input[0]);
+    const piece = splitting && pieceOf(splitting, node, scope);
+    if (piece) {
+      await addGraph(builder, piece, scope, hooks);
+      continue;
+    }
     const branch = branchTaken(node, scope);
     if (branch) {
       await addGraph(builder, changed(branch, { node: [...branch.node, ...handOver(branch, node)] }), scope, hooks);

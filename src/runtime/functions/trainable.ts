@@ -13,6 +13,7 @@ import { isSetting } from '../ops/traits.js';
 import { signatureWithRule } from './derivative.js';
 import { barrierKey } from './graph-builder.js';
 import { noteOn } from './model.js';
+import { pytorchConstants } from './pytorch-constants.js';
 
 /** The graph takes the chosen weights as its last inputs. */
 export function withTrainableInputs(
@@ -23,7 +24,10 @@ export function withTrainableInputs(
   const reached = new Set(graph.output.map(({ name }) => name));
   followGradients(graph, reached);
   const trainable = graph.initializer.filter((weight) => isFloatWeight(weight) && reached.has(weight.name));
-  const chosen = patterns ? choose(patterns, trainable, graph.initializer) : trainable;
+  const constants = pytorchConstants(given);
+  const chosen = patterns
+    ? choose(patterns, trainable, graph.initializer)
+    : trainable.filter(({ name }) => !constants.has(name));
   const weights = new Map(chosen.map((weight) => [weight.name, tensorFromProto(weight)!]));
 
   // A weight that is also some node's statistic or setting stays a constant there.
@@ -73,6 +77,7 @@ function followGradients({ node: nodes }: GraphProto, reached: Set<string>): voi
         if (reached.has(node.output[position]!)) reached.add(name);
       followGradients(branch, reached);
     }
+    if (node.opType === 'SequenceAt' || node.opType === 'SplitToSequence') reached.add(node.input[0]!);
     const signature = signatureWithRule(node);
     if (!signature || rules[signature.name]!.kind === 'flat' || castsToInteger(node)) continue;
     for (const [position, name] of node.input.entries()) {
