@@ -1,11 +1,13 @@
 /** A session's stream: it batches commands, matches replies, and remembers why a tensor failed. */
 import type { Command, CommandType, Result, StreamReply } from '../protocol/commands.js';
 import { EagerError } from '../protocol/errors.js';
-import { encodeMessage, splitFrame } from '../protocol/frames.js';
+import { splitFrame } from '../protocol/frames.js';
+import { Outbox } from './outbox.js';
 import { Receipts, type Group } from './receipts.js';
+import { notWhileTracing, type Recording } from './recording.js';
 import type { Socket } from './socket.js';
 
-type OperandField = 'value' | 'inputs' | 'indices' | 'gradients' | 'learningRate' | 'outputGradients';
+type OperandField = 'value' | 'inputs' | 'indices' | 'gradients' | 'learningRate' | 'outputGradients' | 'bytes';
 
 /** A command as the client writes it, with bytes where the server will see a range. */
 export type Outgoing<Type extends CommandType = CommandType> = Type extends CommandType
@@ -19,10 +21,14 @@ interface Request {
 
 /** A long run of commands goes out in parts, so that the server starts on it early. */
 const commandsPerMessage = 512;
+const releaseMilliseconds = 10;
 const failuresRemembered = 10_000;
 const utf8 = new TextDecoder();
 
 export class Connection {
+  /** While a traced function's body runs, commands go here and not to the server. */
+  recording: Recording | undefined;
+  readonly #outbox: Outbox;
   readonly #requests = new Map<number, Request>();
   readonly #failures = new Map<string, EagerError>();
   /** By variable, the first update that failed since its failure was last thrown. */
@@ -33,18 +39,32 @@ export class Connection {
   #group: Group | undefined;
   /** Whether the batch has a command that could fail with nobody waiting to hear. */
   #batchHasWork = false;
+  /** Whether it has any command but releases. */
+  #batchIsUrgent = false;
+  #releaseTimer: ReturnType<typeof setTimeout> | undefined;
   #nextId = 1;
   #nameCount = 0;
   #unreported: EagerError | undefined;
   #closed: EagerError | undefined;
 
   constructor(private readonly socket: Socket) {
+    this.#outbox = new Outbox(socket);
     socket.onMessage((message) => this.#receive(message));
     socket.onClose((why) => this.close(new EagerError('UNAVAILABLE', `The connection to eagerd closed (${why}).`)));
   }
 
+  get isClosed(): boolean {
+    return this.#closed !== undefined;
+  }
+
+  /** Whether commands are waiting in the client, for the answer that an earlier one needs. */
+  get isHolding(): boolean {
+    return this.#outbox.isHolding;
+  }
+
+  /** The sign keeps these apart from the names that callers give to a function's inputs and outputs. */
   freshName(): string {
-    return `t${this.#nameCount++}`;
+    return `%${this.#nameCount++}`;
   }
 
   /** Until there is a variable or a tape, only the lists that are cut short pay for a receipt. */
@@ -53,6 +73,7 @@ export class Connection {
   }
 
   send(command: Outgoing, group: Group): void {
+    if (this.recording) return void this.recording.commands.push(command);
     this.#join(group);
     this.#add(command);
     this.#batchHasWork = true;
@@ -60,9 +81,60 @@ export class Connection {
 
   request<Type extends CommandType>(command: Outgoing<Type> & { type: Type }, group: Group): Promise<Result<Type>> {
     return new Promise<Result>((resolve, reject) => {
+      if (this.recording) throw notWhileTracing(`wait for "${command.type}", since nothing runs until it is called`);
       this.#join(group);
       this.#add({ ...command, id: this.#expect({ resolve, reject }) });
     }) as Promise<Result<Type>>;
+  }
+
+  /** Sends a list of its own, past any commands that are held. */
+  async requestAhead<Type extends CommandType>(
+    commands: readonly (Outgoing<Type> & { type: Type })[],
+  ): Promise<Result<Type>[]> {
+    if (this.#closed) throw this.#closed;
+    const list: Outgoing[] = [];
+    const replies = commands.map(
+      (command) =>
+        new Promise<Result>((resolve, reject) => list.push({ ...command, id: this.#expect({ resolve, reject }) })),
+    );
+    this.#outbox.sendAhead(list);
+    return Promise.all(replies) as Promise<Result<Type>[]>;
+  }
+
+  /** Sends a whole trace in the same way. If it fails there is no signature, and its calls fail with its error. */
+  traceAhead(commands: readonly Outgoing[]): Promise<Result<'trace.end'> | undefined> {
+    return new Promise<Result | undefined>((resolve) => {
+      if (this.#closed) return resolve(undefined);
+      const open: string[] = [];
+      const list = commands.map((command) => {
+        if (command.type === 'trace.start') open.push(command.name);
+        if (command.type !== 'trace.end') return command;
+        const name = open.pop()!;
+        const settle = open.length === 0 ? resolve : () => {};
+        const reject = (error: EagerError): void => {
+          this.blame(name, (error.code === 'ABORTED' && error.cause) || error);
+          settle(undefined);
+        };
+        return { ...command, id: this.#expect({ resolve: settle, reject }) };
+      });
+      this.#outbox.sendAhead(list);
+    }) as Promise<Result<'trace.end'> | undefined>;
+  }
+
+  /** Runs `turn` once every earlier command has gone out. So what it sends ahead keeps its place in the order. */
+  inTurn(turn: () => void): void {
+    this.cut();
+    if (this.isHolding) this.#outbox.hold(turn);
+    else turn();
+  }
+
+  /** Holds back the commands that `issue` makes, and all later ones, until `complete` has filled in what they lack. */
+  postpone<Issued>(issue: () => Issued, complete: (issued: Issued) => Promise<void>): Issued {
+    this.cut();
+    const issued = issue();
+    const batch = this.#takeBatch(true);
+    this.#outbox.hold(() => complete(issued).then(() => this.#outbox.sendAhead(batch)));
+    return issued;
   }
 
   /**
@@ -70,17 +142,24 @@ export class Connection {
    * operands belong to. When they do not tell, it could be any.
    */
   update(command: Outgoing, variables: readonly string[], operandGroups: Iterable<Group>, ownGroup: Group): void {
+    if (this.recording) {
+      for (const name of variables) this.recording.updates.add(name);
+      return this.send(command, ownGroup);
+    }
     const step = [...operandGroups].filter(({ outermost }) => !outermost);
     this.#joinAfter(step[0] ?? ownGroup, step.length > 0 ? step : 'all');
     const reject = (error: EagerError): void => {
       for (const name of variables) if (!this.#failedUpdates.has(name)) remember(this.#failedUpdates, name, error);
+      if (command.type === 'call') for (const name of command.outputs as string[]) this.blame(name, error);
     };
-    this.#add({ ...command, id: this.#expect({ resolve() {}, reject }) });
+    command.id = this.#expect({ resolve() {}, reject });
+    this.#add(command);
     this.#batchHasWork = true;
   }
 
   /** Sends a command that goes ahead only if its group's work has succeeded so far. */
   sendAfterSuccess(command: Outgoing, group: Group): void {
+    if (this.recording) return this.send(command, group);
     this.#joinAfter(group, [group]);
     this.#add(command);
     this.#batchHasWork = true;
@@ -90,7 +169,18 @@ export class Connection {
     if (this.#closed) return;
     const last = this.#batch.at(-1);
     if (last?.type === 'release') last.names.push(name);
-    else this.#add({ type: 'release', names: [name] });
+    else this.#batch.push({ type: 'release', names: [name] });
+    // Releases alone wait a moment, since in a loop the next step's message can take them along.
+    if (this.#releaseTimer) return;
+    this.#releaseTimer = setTimeout(() => {
+      this.#releaseTimer = undefined;
+      this.#flush(this.#issuesReceipts);
+    }, releaseMilliseconds);
+  }
+
+  /** Says why a name was never bound, for the commands that will find it unknown. */
+  blame(name: string, error: EagerError): void {
+    remember(this.#failures, name, error);
   }
 
   /** For a read that failed: why the command that was to make this tensor failed, or an update of this variable. */
@@ -138,7 +228,7 @@ export class Connection {
    */
   #join(group: Group): void {
     if (this.#closed) throw this.#closed;
-    if (group !== this.#group) this.#flush(this.#issuesReceipts);
+    if (group !== this.#group && this.#batchIsUrgent) this.#flush(this.#issuesReceipts);
     else if (this.#batch.length >= commandsPerMessage) this.cut();
     this.#group = group;
   }
@@ -150,7 +240,9 @@ export class Connection {
   }
 
   #add(command: Outgoing): void {
-    if (this.#batch.push(command) === 1) queueMicrotask(() => this.#flush(this.#issuesReceipts));
+    this.#batch.push(command);
+    if (!this.#batchIsUrgent) queueMicrotask(() => this.#batchIsUrgent && this.#flush(this.#issuesReceipts));
+    this.#batchIsUrgent = true;
   }
 
   #expect(request: Request): number {
@@ -160,17 +252,21 @@ export class Connection {
 
   #flush(withReceipt: boolean): void {
     if (this.#batch.length === 0 || this.#closed) return;
+    this.#outbox.send(this.#takeBatch(withReceipt));
+  }
+
+  #takeBatch(withReceipt: boolean): Outgoing[] {
     const batch = this.#batch;
     if (withReceipt && this.#batchHasWork) batch.push(this.#receiptFor(this.#group!));
     this.#batch = [];
-    this.#batchHasWork = false;
-    this.socket.send(encodeMessage(batch));
+    this.#batchHasWork = this.#batchIsUrgent = false;
+    return batch;
   }
 
   #receiptFor(group: Group): Outgoing {
     const name = this.freshName();
     const settle = (error?: EagerError): void => {
-      if (error) remember(this.#failures, name, error);
+      if (error) this.blame(name, error);
       this.#receipts.settle(group, name, !error);
       this.release(name);
     };
@@ -201,7 +297,7 @@ export class Connection {
     if (type === undefined) return this.close(error);
     for (const name of names) this.release(name);
     if (type !== 'release') this.#unreported ??= error;
-    for (const name of outputs) remember(this.#failures, name, error);
+    for (const name of outputs) this.blame(name, error);
   }
 
   /** A failed command binds no name, so what uses its output, or comes after that, hears only that it is unknown. */

@@ -1,8 +1,12 @@
 export type { Dtype } from '../protocol/dtypes.js';
 export { EagerError, type ErrorCode, type Reason } from '../protocol/errors.js';
 export type { HostTensor, Shape } from '../protocol/tensor.js';
+export { GraphFunction, type Signature } from './function.js';
+export type { CutOptions, ImportOptions, LoopOptions, ScanOptions } from './function-methods.js';
 export type { Operators } from './generated/operators.js';
 export { grad, valueAndGrad } from './grad.js';
+export { jit, type JitOptions, type Jitted } from './jit.js';
+export type { Layout } from './layout.js';
 export type { Operand, TensorData } from './operands.js';
 export type { AdamOptions, Optimizer, SgdOptions } from './optimizer.js';
 export type { Scope, TapeScope, TensorOptions, VariableOptions } from './scope.js';

@@ -29,7 +29,7 @@ export class OperandWriter {
   write(operand: Operand | null | undefined): unknown {
     if (operand == null) return null;
     if (operand instanceof Tensor) {
-      operand.checkSession(this.connection);
+      operand.useIn(this.connection);
       this.groups.add(operand.owner.group);
       return operand.name;
     }
@@ -42,12 +42,13 @@ export class OperandWriter {
     if (!ArrayBuffer.isView(data)) return { dtype, shape: copyLists(shape), data: copyLists(data) };
     // Bytes of another dtype would be misread, so such an array goes as values, which the server checks.
     if (dtype === 'string' || !(data instanceof storage[dtype])) return this.write({ dtype, shape, data: [...data] });
-    this.#borrows ||= data.byteLength >= copiedBytes;
-    return {
-      dtype,
-      shape: copyLists(shape),
-      bytes: data.byteLength < copiedBytes ? bytesOf(data).slice() : bytesOf(data),
-    };
+    return { dtype, shape: copyLists(shape), bytes: this.bytes(bytesOf(data)) };
+  }
+
+  bytes(bytes: Uint8Array): Uint8Array {
+    if (bytes.byteLength < copiedBytes || this.connection.recording) return new Uint8Array(bytes);
+    this.#borrows = true;
+    return bytes;
   }
 
   /** Call once the command is with the connection. */

@@ -2,6 +2,7 @@
 import type { Command } from '../protocol/commands.js';
 import { invalid } from '../protocol/errors.js';
 import { OperandWriter, type Operand } from './operands.js';
+import { notWhileTracing } from './recording.js';
 import { Resource, type Owner } from './resource.js';
 import { alongLeaves, leavesOf, mapLeaves, type Like, type Tree } from './trees.js';
 import { Variable } from './variable.js';
@@ -44,6 +45,7 @@ export class Optimizer<Variables extends Tree<Variable>> extends Resource {
   constructor(owner: Owner, kind: Kind, variables: Variables, options: SgdOptions | AdamOptions) {
     const leaves = leavesOf(variables);
     if (!leaves.every((leaf) => leaf instanceof Variable)) throw invalid(`${kind}: only variables can be trained.`);
+    if (owner.connection.recording) throw notWhileTracing('make an optimiser');
     super(owner);
     this.#kind = kind;
     this.#structure = mapLeaves(variables, (leaf) => leaf) as Tree<Variable>;
@@ -56,7 +58,7 @@ export class Optimizer<Variables extends Tree<Variable>> extends Resource {
   /** Updates all the variables or none. The gradients have their structure, and a null leaves its variable alone. */
   step(given: Like<Variables, Operand | null>, { learningRate }: { learningRate?: Operand } = {}): void {
     const { connection, group } = this.owner;
-    for (const variable of this.#variables) variable.checkSession(connection);
+    for (const resource of [this, ...this.#variables]) resource.useIn(connection);
     const writer = new OperandWriter(connection);
     const variables = this.#variables.map(({ name }) => name);
     const gradients = alongLeaves(this.#structure, given, 'gradients').map((each) => writer.write(each as Operand));

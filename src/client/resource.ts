@@ -12,23 +12,33 @@ export interface Owner {
 /** Something on the server that a scope owns. */
 export abstract class Resource {
   #owner: Owner | undefined;
+  readonly #connection: Connection;
+  /** Its owner, and the recordings that use it. What is made in a trace has none, since its name ends with the trace. */
+  #holders: number | undefined;
 
   /** @internal */
   constructor(owner: Owner) {
+    this.#connection = owner.connection;
+    if (owner.connection.recording) owner.connection.recording.noteMade(this);
+    else this.#holders = 1;
     this.moveTo(owner);
   }
 
   /** Ops that were already called still get their input. Releasing twice does nothing. */
   release(): void {
-    const owner = this.#owner;
-    if (!owner) return;
-    for (const name of this.names()) owner.connection.release(name);
-    owner.resources.delete(this);
+    if (!this.#owner) return;
+    this.#owner.resources.delete(this);
     this.#owner = undefined;
+    this.unpin();
   }
 
   [Symbol.dispose](): void {
     this.release();
+  }
+
+  /** @internal */
+  get isReleased(): boolean {
+    return !this.#owner;
   }
 
   /** @internal */
@@ -44,9 +54,20 @@ export abstract class Resource {
     owner.resources.add(this);
   }
 
-  /** @internal */
-  checkSession(connection: Connection): void {
+  /** @internal Call before naming it in a command. */
+  useIn(connection: Connection): void {
     if (this.owner.connection !== connection) throw invalid(`This ${this.noun} belongs to another session.`);
+    connection.recording?.noteUsed(this);
+  }
+
+  /** @internal Keeps its names on the server, even if it is released. */
+  pin(): void {
+    if (this.#holders) this.#holders++;
+  }
+
+  /** @internal */
+  unpin(): void {
+    if (this.#holders && --this.#holders === 0) for (const name of this.names()) this.#connection.release(name);
   }
 
   protected abstract get noun(): string;

@@ -2,14 +2,17 @@ import type { Dtype } from '../protocol/dtypes.js';
 import { invalid } from '../protocol/errors.js';
 import type { Shape } from '../protocol/tensor.js';
 import type { Connection, Outgoing } from './connection.js';
+import { GraphFunction } from './function.js';
+import { WithFunctions } from './function-methods.js';
 import { copyLists, OperandWriter, type Operand, type TensorData } from './operands.js';
-import { WithOperators, type OpOptions } from './operator-methods.js';
+import type { OpOptions } from './operator-methods.js';
 import { Optimizer, type AdamOptions, type SgdOptions } from './optimizer.js';
+import { notWhileTracing } from './recording.js';
 import { Resource, type Owner } from './resource.js';
 import { Tape, type TapeMethods, type TapeOptions } from './tape.js';
 import { Tensor } from './tensor.js';
 import { isPlain, type Tree } from './trees.js';
-import { operandOf, shapeWithin, type DeclaredShape, type Values } from './values.js';
+import { layoutOf, operandOf, shapeWithin, type DeclaredShape, type Values } from './values.js';
 import { Variable } from './variable.js';
 
 export interface TensorOptions {
@@ -34,7 +37,7 @@ export type TapeScope = Scope & TapeMethods;
  * Makes tensors and owns them. A scope is an object and not a global stack, so it is safe across `await`, and many
  * may be open at once.
  */
-export class Scope extends WithOperators {
+export class Scope extends WithFunctions {
   readonly #owner: Owner;
   readonly #parent: Scope | undefined;
   #ended = false;
@@ -53,7 +56,8 @@ export class Scope extends WithOperators {
     const value = writer.write(operandOf(values, dtype, shape));
     const name = this.#owner.connection.freshName();
     this.#send({ type: 'put', name, value }, writer);
-    return new Tensor(name, this.#owner);
+    const layout = layoutOf(values, dtype, shape);
+    return new Tensor(name, this.#owner, () => layout);
   };
 
   readonly variable = (first: Values | Tensor | TensorData, options: VariableOptions = {}): Variable => {
@@ -78,7 +82,9 @@ export class Scope extends WithOperators {
     let attrs: Record<string, unknown> | undefined;
     for (const [name, value] of Object.entries(attributes)) {
       const isTensor = typeof value === 'object' && value !== null && 'dtype' in value;
-      (attrs ??= {})[name] = isTensor ? writer.write(value as Operand) : copyLists(value);
+      if (value instanceof GraphFunction) value.useIn(this.#owner.connection);
+      (attrs ??= {})[name] =
+        value instanceof GraphFunction ? value.name : isTensor ? writer.write(value as Operand) : copyLists(value);
     }
     const { connection } = this.#owner;
     const outputs: string[] = [];
@@ -89,7 +95,7 @@ export class Scope extends WithOperators {
 
   /**
    * Runs `body` in a new scope, and frees that scope's tensors when the body returns, throws, or its promise settles.
-   * The tensors, variables and optimisers that it returns, alone or in arrays and plain objects, pass to this scope.
+   * The tensors, variables, optimisers and functions that it returns, alone or in arrays and plain objects, pass to this scope.
    */
   readonly scope = <Returned>(body: (scope: Scope) => Returned): Returned => {
     const inner = new Scope(this.#owner.connection, this);
@@ -120,22 +126,29 @@ export class Scope extends WithOperators {
     });
 
   readonly sgd = <const Variables extends Tree<Variable>>(variables: Variables, options: SgdOptions) =>
-    new Optimizer(this.#openOwner(), 'sgd', variables, options);
+    new Optimizer(this.owner, 'sgd', variables, options);
 
   readonly adam = <const Variables extends Tree<Variable>>(variables: Variables, options: AdamOptions) =>
-    new Optimizer(this.#openOwner(), 'adam', variables, options);
+    new Optimizer(this.owner, 'adam', variables, options);
 
   readonly adamw = <const Variables extends Tree<Variable>>(variables: Variables, options: AdamOptions) =>
-    new Optimizer(this.#openOwner(), 'adamw', variables, options);
+    new Optimizer(this.owner, 'adamw', variables, options);
 
-  /** Takes a tensor, variable or optimiser over from an inner scope, so that it lives as long as this one. */
+  /** Takes a tensor, variable, optimiser or function over from an inner scope, so that it lives as long as this one. */
   readonly keep = <Kept extends Resource>(resource: Kept): Kept => {
-    resource.checkSession(this.#openOwner().connection);
-    resource.moveTo(this.#owner);
+    resource.useIn(this.owner.connection);
+    for (const part of resourcesIn(resource, new Set())) part.moveTo(this.#owner);
     return resource;
   };
 
+  /** @internal */
+  get owner(): Owner {
+    if (this.#ended) throw invalid('This scope has ended. Await its work before its body returns.');
+    return this.#owner;
+  }
+
   #createVariable(operand: Operand | null, { dtype, shape, shared }: VariableOptions): Variable {
+    if (this.#owner.connection.recording) throw notWhileTracing('make a variable');
     const writer = this.#writer();
     const value = writer.write(operand);
     const { connection } = this.#owner;
@@ -150,13 +163,8 @@ export class Scope extends WithOperators {
     for (const resource of this.#owner.resources) resource.release();
   }
 
-  #openOwner(): Owner {
-    if (this.#ended) throw invalid('This scope has ended. Await its work before its body returns.');
-    return this.#owner;
-  }
-
   #writer(): OperandWriter {
-    return new OperandWriter(this.#openOwner().connection);
+    return new OperandWriter(this.owner.connection);
   }
 
   #send(command: Outgoing, writer: OperandWriter): void {
@@ -166,6 +174,7 @@ export class Scope extends WithOperators {
 }
 
 function resourcesIn(value: unknown, seen: Set<unknown>): Resource[] {
+  if (value instanceof GraphFunction) return [value, ...value.ownVariables];
   if (value instanceof Resource) return [value];
   if (!isPlain(value) || seen.has(value)) return [];
   seen.add(value);

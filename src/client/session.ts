@@ -59,6 +59,8 @@ export class Session extends Scope {
 
   /** Drops the work that has not finished. */
   async cancel(): Promise<void> {
+    // Commands that are held wait for the work that is running, so that has to be cancelled first.
+    if (this.#connection.isHolding) await this.#connection.requestAhead([{ type: 'executor.cancel' }]);
     await this.#connection.request({ type: 'executor.cancel' }, apart());
   }
 

@@ -88,7 +88,7 @@ export class Tape extends Resource implements TapeMethods {
 
   #namesOf(tree: Tree<Tensor>): string[] {
     const tensors = leavesOf(tree);
-    for (const tensor of tensors) tensor.checkSession(this.owner.connection);
+    for (const tensor of tensors) tensor.useIn(this.owner.connection);
     return tensors.map(({ name }) => name);
   }
 }

@@ -2,6 +2,7 @@ import type { Result } from '../protocol/commands.js';
 import { invalid } from '../protocol/errors.js';
 import { formatShape, viewAs, type HostTensor, type Shape } from '../protocol/tensor.js';
 import { elementsOf } from '../protocol/values.js';
+import type { Layout } from './layout.js';
 import { Resource, type Owner } from './resource.js';
 
 export type Element = number | bigint | boolean | string;
@@ -13,6 +14,8 @@ export class Tensor extends Resource {
   constructor(
     readonly name: string,
     owner: Owner,
+    /** @internal Its dtype and shape, when the client knows them without asking. */
+    public layout?: () => Layout | undefined,
   ) {
     super(owner);
   }

@@ -1,6 +1,7 @@
 /** The dtype and shape that JavaScript's values have when they become a tensor or a variable. */
 import type { Dtype } from '../protocol/dtypes.js';
 import type { FixedData, Shape } from '../protocol/tensor.js';
+import type { Layout } from './layout.js';
 import { dtypeOf, type Operand } from './operands.js';
 import type { Element, Nested } from './tensor.js';
 
@@ -17,6 +18,13 @@ export function operandOf(values: Values, dtype: Dtype | undefined, shape: Shape
   return known ? { dtype: known, shape, data: values } : (values as Operand);
 }
 
+/** What the server will make of these values, if it takes them at all. */
+export function layoutOf(values: Values, dtype: Dtype | undefined, shape: Shape | undefined): Layout {
+  const sizes: number[] = [];
+  for (let level: unknown = values; isList(level); level = level[0]) sizes.push(level.length);
+  return { dtype: dtype ?? naturalDtype(values) ?? 'float32', shape: shape ? [...shape] : sizes };
+}
+
 /** The shape that flat values take in a variable. Other values show their own. */
 export function shapeWithin(declared: DeclaredShape | undefined, values: Values): Shape | undefined {
   if (!declared || typeof values !== 'object' || typeof values[0] === 'object') return undefined;
@@ -29,6 +37,10 @@ export function shapeWithin(declared: DeclaredShape | undefined, values: Values)
 function naturalDtype(values: Values): Dtype | undefined {
   if (ArrayBuffer.isView(values)) return dtypeOf(values);
   let first: unknown = values;
-  while (Array.isArray(first) || ArrayBuffer.isView(first)) first = (first as ArrayLike<unknown>)[0];
+  while (isList(first)) first = first[0];
   return dtypesByType[typeof first];
+}
+
+function isList(value: unknown): value is ArrayLike<unknown> {
+  return Array.isArray(value) || ArrayBuffer.isView(value);
 }

@@ -43,6 +43,7 @@ export class Variable extends Tensor {
 
   #update(mode: Command<'variable.assign'>['mode'], operand: Operand, rows: Operand | undefined): void {
     const { name, owner } = this;
+    this.useIn(owner.connection);
     const writer = new OperandWriter(owner.connection);
     const [value, indices] = [writer.write(operand), writer.write(rows)];
     owner.connection.update(

@@ -1,4 +1,13 @@
-import { connect, grad, valueAndGrad, type Optimizer, type Scope, type Tensor, type Variable } from 'eagerd/client';
+import {
+  connect,
+  grad,
+  jit,
+  valueAndGrad,
+  type Optimizer,
+  type Scope,
+  type Tensor,
+  type Variable,
+} from 'eagerd/client';
 
 await using session = await connect();
 const { tensor, matMul, topK, concat, cast, layerNormalization } = session;
@@ -48,3 +57,24 @@ optimizer.step({ weight: x });
 grad(loss)(session, model);
 // @ts-expect-error Only a tape's scope gives gradients.
 session.gradient(x, x);
+
+using step = jit((scope, { input }: { input: Tensor }, power: number) => ({ result: scope.pow(input, power) }), {
+  inputs: [{ input: { dtype: 'float32', shape: ['batch', 2] } }],
+});
+const imported = await session.importFunction({ uri: 'model.onnx' }, { trainable: ['head.*'] });
+
+export const jitted: { result: Tensor } = step(session, { input: Float32Array.of(1, 2) }, 2);
+export const nested: [Tensor, Tensor] = jit(valueAndGrad(cube))(session, x);
+export const listed: Tensor[] = session.call(imported, [x, 1]);
+export const named: Record<string, Tensor> = session.call(imported, { x });
+export const exported: Uint8Array = await session
+  .trace({ input: { dtype: 'float32', shape: ['n'] } }, ({ neg }, { input }) => ({ output: neg(input) }))
+  .export();
+session.adam(imported.variables, { learningRate: 1 });
+
+// @ts-expect-error The power is a number.
+step(session, { input: x }, x);
+// @ts-expect-error The trace has no such input.
+session.trace({ input: { dtype: 'float32', shape: [] } }, (_, { other }) => other);
+// @ts-expect-error A body is a function on the server.
+session.scan(cube, [], [x]);

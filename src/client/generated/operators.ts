@@ -379,10 +379,6 @@ export interface HardmaxOptions extends Placement {
   axis?: number | bigint | boolean;
 }
 
-export interface IfOptions extends Placement {
-  outputs?: number;
-}
-
 export interface ImputerOptions extends Placement {
   imputed_value_floats?: readonly number[];
   imputed_value_int64s?: readonly (number | bigint)[];
@@ -489,10 +485,6 @@ export interface LinearRegressorOptions extends Placement {
 export interface LogSoftmaxOptions extends Placement {
   /** @default -1 */
   axis?: number | bigint | boolean;
-}
-
-export interface LoopOptions extends Placement {
-  outputs?: number;
 }
 
 export interface LpNormalizationOptions extends Placement {
@@ -889,15 +881,6 @@ export interface ScalerOptions extends Placement {
   scale?: readonly number[];
 }
 
-export interface ScanOptions extends Placement {
-  num_scan_inputs: number | bigint | boolean;
-  scan_input_axes?: readonly (number | bigint)[];
-  scan_input_directions?: readonly (number | bigint)[];
-  scan_output_axes?: readonly (number | bigint)[];
-  scan_output_directions?: readonly (number | bigint)[];
-  outputs?: number;
-}
-
 export interface ScatterElementsOptions extends Placement {
   /** @default 0 */
   axis?: number | bigint | boolean;
@@ -1189,7 +1172,6 @@ export interface Operators {
   readonly hardSwish: (X: Operand, options?: Placement) => Tensor;
   readonly hardmax: (input: Operand, options?: HardmaxOptions) => Tensor;
   readonly identity: (input: Operand, options?: Placement) => Tensor;
-  readonly if: (cond: Operand, options: IfOptions) => Tensor[];
   readonly imputer: (X: Operand, options?: ImputerOptions) => Tensor;
   readonly instanceNormalization: (
     input: Operand,
@@ -1222,7 +1204,6 @@ export interface Operators {
   readonly linearRegressor: (X: Operand, options?: LinearRegressorOptions) => Tensor;
   readonly log: (input: Operand, options?: Placement) => Tensor;
   readonly logSoftmax: (input: Operand, options?: LogSoftmaxOptions) => Tensor;
-  readonly loop: (M: Operand, cond: Operand, v_initial: Operand, options: LoopOptions) => Tensor[];
   readonly lpNormalization: (input: Operand, options?: LpNormalizationOptions) => Tensor;
   readonly lpPool: (X: Operand, options: LpPoolOptions) => Tensor;
   readonly matMul: (A: Operand, B: Operand, options?: Placement) => Tensor;
@@ -1328,7 +1309,6 @@ export interface Operators {
   readonly svmClassifier: (X: Operand, options?: SVMClassifierOptions) => [Y: Tensor, Z: Tensor];
   readonly svmRegressor: (X: Operand, options?: SVMRegressorOptions) => Tensor;
   readonly scaler: (X: Operand, options?: ScalerOptions) => Tensor;
-  readonly scan: (inputs: readonly Operand[], options: ScanOptions) => Tensor[];
   readonly scatterElements: (
     data: Operand,
     indices: Operand,
@@ -1473,7 +1453,6 @@ export const operatorForms: Readonly<Record<keyof Operators, OperatorForm>> = {
   hardSwish: { op: 'HardSwish', required: 1 },
   hardmax: { op: 'Hardmax', required: 1 },
   identity: { op: 'Identity', required: 1 },
-  if: { op: 'If', required: 1, outputs: 'list' },
   imputer: { op: 'Imputer', required: 1 },
   instanceNormalization: { op: 'InstanceNormalization', required: 3 },
   isInf: { op: 'IsInf', required: 1 },
@@ -1489,7 +1468,6 @@ export const operatorForms: Readonly<Record<keyof Operators, OperatorForm>> = {
   linearRegressor: { op: 'LinearRegressor', required: 1 },
   log: { op: 'Log', required: 1 },
   logSoftmax: { op: 'LogSoftmax', required: 1 },
-  loop: { op: 'Loop', required: 3, outputs: 'list' },
   lpNormalization: { op: 'LpNormalization', required: 1 },
   lpPool: { op: 'LpPool', required: 1 },
   matMul: { op: 'MatMul', required: 2 },
@@ -1557,7 +1535,6 @@ export const operatorForms: Readonly<Record<keyof Operators, OperatorForm>> = {
   svmClassifier: { op: 'SVMClassifier', required: 1, outputs: 2 },
   svmRegressor: { op: 'SVMRegressor', required: 1 },
   scaler: { op: 'Scaler', required: 1 },
-  scan: { op: 'Scan', required: 'list', outputs: 'list' },
   scatterElements: { op: 'ScatterElements', required: 3 },
   scatterND: { op: 'ScatterND', required: 3 },
   selu: { op: 'Selu', required: 1 },
