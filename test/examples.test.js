@@ -82,3 +82,21 @@ t.test('shared-regression', async (t) => {
     });
   });
 });
+
+t.test('functions', async (t) => {
+  const server = await serve(t);
+
+  await t.test('fine-tune learns the new task, and its export gives the same scores without eagerd', async (t) => {
+    const { stdout } = await runExample('fine-tune.js', [server.url], {});
+    const correct = Number(/^Even or odd: (\d+) of 1000 /m.exec(stdout)[1]);
+    t.ok(correct >= 850, `${correct} are right`);
+    const difference = Number(/differ by at most (\S+)\.$/m.exec(stdout)[1]);
+    t.ok(difference < 1e-4, `the scores differ by ${difference}`);
+  });
+
+  await t.test('watch-stream finds the two glitches, and no others', async (t) => {
+    const { stdout } = await runExample('watch-stream.js', [server.url], {});
+    t.strictSame(stdout.match(/sample \d+/g), ['sample 71', 'sample 149']);
+    t.match(stdout, /^Heard 200 samples\.$/m);
+  });
+});
