@@ -2,10 +2,8 @@
 import assert from 'node:assert/strict';
 import { Agent, request } from 'node:http';
 import { buffer } from 'node:stream/consumers';
-import { fileURLToPath } from 'node:url';
 import { encodeProto, modelOf, nodeProto, portToProto, tensorToProto } from '../dist/runtime/onnx/protos.js';
 import { median } from './compare.js';
-import { withServer } from './processes.js';
 import { timeInTurns } from './timing.js';
 
 const callers = 32;
@@ -105,12 +103,4 @@ async function exchange(url, options, sent) {
   const body = await buffer(reply);
   if (reply.statusCode !== 200) throw new Error(String(body));
   return { headers: reply.headers, body };
-}
-
-if (process.argv[1] === fileURLToPath(import.meta.url)) {
-  const [{ name, seconds, baselineSeconds, target }] = await withServer(({ url }) => measureBatching(url));
-  const ratio = seconds / baselineSeconds;
-  const [batched, unbatched] = [seconds, baselineSeconds].map((time) => (time * 1000).toFixed(2));
-  console.log(`${name}: ${batched} ms / ${unbatched} ms = ${ratio.toFixed(2)} (target: at most ${target})`);
-  if (ratio > target) process.exitCode = 1;
 }

@@ -1,4 +1,6 @@
-/** Costs that are judged against another of eagerd's own, measured on the same server at the same time. */
+/** Costs that are judged against a baseline, which is measured at the same time. */
+import { measureBatching } from './batching.js';
+import { measureCall } from './call.js';
 import { measureConvolutions } from './convolution.js';
 import { withServer } from './processes.js';
 import { measureSearch } from './search.js';
@@ -6,6 +8,8 @@ import { measureSearch } from './search.js';
 /** Each takes a server's URL, and gives rows in which `seconds` may be at most `target` times `baselineSeconds`. */
 export const ratioGroups = {
   search: measureSearch,
+  call: measureCall,
+  batching: measureBatching,
   async convolution(url) {
     return (await measureConvolutions(url)).map(({ name, forwardSeconds, backwardSeconds }) => ({
       name: `${name}: backward / forward`,

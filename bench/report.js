@@ -40,7 +40,7 @@ function ratioTable(ratios) {
     `${digits(ratio)}×`,
     `at most ${target}×: ${verdict(met)}`,
   ]);
-  return table(['eagerd against itself', 'times', 'ratio', 'target'], rows);
+  return table(['cost / baseline', 'times', 'ratio', 'target'], rows);
 }
 
 function memorySections({ idle, growth, shapes, samples, training }) {

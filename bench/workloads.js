@@ -2,6 +2,8 @@ import { referenceLosses } from './network.js';
 
 const network = { batch: 64, inputs: 784, hidden: 128, classes: 10, learningRate: 0.05 };
 
+const training = { ...network, losses: referenceLosses(network, 20), tolerance: 1e-5 };
+
 /**
  * The timed workloads. Every system gets these sizes, and runs those that its file in systems/ has a function for.
  * `target` is the least speed that eagerd must reach, as a multiple of the peer's. Times are divided by `ops`.
@@ -28,9 +30,12 @@ export const workloads = {
   },
   step: {
     summary: 'one SGD step of a 784-128-10 ReLU network on a resident batch of 64, op by op with a tape, read the loss',
-    ...network,
-    losses: referenceLosses(network, 20),
-    tolerance: 1e-5,
+    ...training,
     target: { peer: 'tensorflow', speed: 6 },
+  },
+  traced: {
+    summary: 'the same step as one function, made by jit or tf.function',
+    ...training,
+    target: { peer: 'tensorflow', speed: 1.5 },
   },
 };

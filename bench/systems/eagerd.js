@@ -1,7 +1,7 @@
-/** The workloads on eagerd, through its client and one op call at a time. */
+/** The workloads on eagerd, through its client. All but `traced` go one op call at a time. */
 import assert from 'node:assert/strict';
 import { createRequire } from 'node:module';
-import { connect } from 'eagerd/client';
+import { connect, jit } from 'eagerd/client';
 import { initialValues, lossChecker } from '../network.js';
 import { withServer } from '../processes.js';
 import { timeRounds } from '../timing.js';
@@ -75,26 +75,36 @@ export const implementations = {
     };
   },
 
-  step({ tensor, variable, sgd, tape }, sizes) {
-    const initial = initialValues(sizes);
-    const images = tensor(initial.images.data, { shape: initial.images.shape });
-    const labels = tensor(initial.labels, { dtype: 'int64' });
-    const variables = initial.parameters.map(({ data, shape }) => variable(data, { shape }));
-    const [firstWeights, firstBias, secondWeights, secondBias] = variables;
-    const optimizer = sgd(variables, { learningRate: sizes.learningRate });
-    return {
-      run: () =>
-        tape(async ({ matMul, add, relu, softmaxCrossEntropyLoss, gradient }) => {
-          const hidden = relu(add(matMul(images, firstWeights), firstBias));
-          const logits = add(matMul(hidden, secondWeights), secondBias);
-          const loss = softmaxCrossEntropyLoss(logits, labels);
-          optimizer.step(gradient(loss, variables));
-          return (await loss.read()).data[0];
-        }),
-      check: lossChecker(sizes),
-    };
+  step(scope, sizes) {
+    const { step, images, labels } = training(scope, sizes);
+    return { run: () => scope.scope((inner) => step(inner, images, labels).item()), check: lossChecker(sizes) };
+  },
+
+  traced(scope, sizes) {
+    const { step, images, labels } = training(scope, sizes);
+    const traced = jit(step);
+    return { run: () => scope.scope((inner) => traced(inner, images, labels).item()), check: lossChecker(sizes) };
   },
 };
+
+function training({ tensor, variable, sgd }, sizes) {
+  const initial = initialValues(sizes);
+  const variables = initial.parameters.map(({ data, shape }) => variable(data, { shape }));
+  const [firstWeights, firstBias, secondWeights, secondBias] = variables;
+  const optimizer = sgd(variables, { learningRate: sizes.learningRate });
+  return {
+    images: tensor(initial.images.data, { shape: initial.images.shape }),
+    labels: tensor(initial.labels, { dtype: 'int64' }),
+    step: ({ tape }, images, labels) =>
+      tape(({ matMul, add, relu, softmaxCrossEntropyLoss, gradient }) => {
+        const hidden = relu(add(matMul(images, firstWeights), firstBias));
+        const logits = add(matMul(hidden, secondWeights), secondBias);
+        const loss = softmaxCrossEntropyLoss(logits, labels);
+        optimizer.step(gradient(loss, variables));
+        return loss;
+      }),
+  };
+}
 
 async function readAndRelease(tensor) {
   const result = await tensor.read();

@@ -58,7 +58,7 @@ def transfer(sizes):
     return run, harness.equals(data)
 
 
-def step(sizes):
+def step(sizes, prepare=lambda function: function):
     *batch, initial = network(sizes)
     images, labels = map(tf.constant, batch)
     rate = tf.constant(sizes["learningRate"])
@@ -67,7 +67,8 @@ def step(sizes):
         raise AssertionError("A variable is not on the worker.")
     first_weights, first_bias, second_weights, second_bias = variables
 
-    def run():
+    @prepare
+    def train(images, labels):
         with tf.GradientTape() as tape:
             hidden = tf.nn.relu(tf.nn.bias_add(tf.matmul(images, first_weights), first_bias))
             logits = tf.nn.bias_add(tf.matmul(hidden, second_weights), second_bias)
@@ -75,12 +76,16 @@ def step(sizes):
         for variable, gradient in zip(variables, tape.gradient(loss, variables)):
             # One op for each variable, which is the fewest that TensorFlow can do it in.
             tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=gradient)
-        return read(loss)
+        return loss
 
-    return run, harness.loss_checker(sizes)
+    return lambda: read(train(images, labels)), harness.loss_checker(sizes)
 
 
-IMPLEMENTATIONS = {"roundtrip": roundtrip, "chain": chain, "matmul": matmul, "transfer": transfer, "step": step}
+def traced(sizes):
+    return step(sizes, tf.function)
+
+
+IMPLEMENTATIONS = {each.__name__: each for each in (roundtrip, chain, matmul, transfer, step, traced)}
 
 if __name__ == "__main__":
     harness.main(serve, connect, IMPLEMENTATIONS, {"TensorFlow": tf.__version__})
