@@ -55,6 +55,8 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
   /** What the formula under way has emitted, so that running it again emits nothing twice. */
   #emitted: Handle[][] = [];
   #position = 0;
+  /** A trace may learn more of a shape between two runs of a formula, and each run must take the same path. */
+  #dimensionsTold: Map<Handle, Dimensions> | undefined;
 
   constructor(
     readonly context: Context,
@@ -151,6 +153,7 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
   /** Runs a formula over terms, and waits only if it asks for a shape or for values that are not yet known. */
   async evaluate<Result>(formula: () => Result): Promise<Result> {
     this.#emitted = [];
+    this.#dimensionsTold = this.context.trace && new Map();
     for (;;) {
       this.#position = 0;
       try {
@@ -184,8 +187,11 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
 
   dimensionsOf(value: Handle | Shadow): Dimensions {
     const handle = handleOf(value);
-    if (handle.dimensions) return handle.dimensions;
-    throw handle.state === 'ready' ? unknownInTrace('the rank of a tensor') : new NotYetKnown(handle, false);
+    const dimensions = this.#dimensionsTold?.get(handle) ?? handle.dimensions;
+    if (!dimensions)
+      throw handle.state === 'ready' ? unknownInTrace('the rank of a tensor') : new NotYetKnown(handle, false);
+    this.#dimensionsTold?.set(handle, dimensions);
+    return dimensions;
   }
 
   valuesOf(value: Handle | Shadow): number[] {

@@ -17,6 +17,10 @@ export function precautionsFor({ graph, isTraced }: Model): Precautions {
   const skippedFusions = ['FuseReluClip', 'DivMulFusion'];
   // It takes a border of zeros for the pool's own padding, which never wins.
   if (named('MaxPool').length > 0) skippedFusions.push('Pad_Fusion');
+  // It moves a Transpose past these as if they had no axes.
+  const hasAxes = (node: NodeProto) => (node.opType === 'Pad' ? node.input[3] : 'axes' in attributesFromProto(node));
+  if ([...named('Pad'), ...named('Resize')].some(hasAxes))
+    skippedFusions.push('TransposeOptimizer', 'TransposeOptimizer_CPUExecutionProvider');
   // It forgets the Transpose in a product with a vector. A trace writes such a product another way.
   if (!isTraced && mayTransposeForVector(graphs)) skippedFusions.push('MatmulTransposeFusion');
   // These keep a factor or an epsilon as a float32 attribute, and take 1e-5 for an epsilon that is not a constant.

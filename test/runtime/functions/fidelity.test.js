@@ -57,6 +57,12 @@ const programs = {
     step('padded', 'Pad', ['flipped', [1, 2], 7, [-1]]),
     step('y', 'Transpose', ['padded'], { perm: [1, 0] }),
   ],
+  'a Resize with axes between transposes': [
+    { x: tensor('float32', M.flat(), [1, 2, 1, 2]) },
+    step('flipped', 'Transpose', ['x'], { perm: [0, 3, 1, 2] }),
+    step('resized', 'Resize', ['flipped', null, [2]], { axes: [2] }),
+    step('y', 'Transpose', ['resized'], { perm: [0, 2, 3, 1] }),
+  ],
   'an epsilon that is an input': [{ x: square, epsilon: tensor('float32', [10], []) }, normalized('epsilon')],
   'an epsilon in float64': [{ x: doubles }, normalized(0.1)],
   'the last axis of an empty tensor': [{ x: tensor('float32', [], [2, 0]) }, step('y', 'ReduceSum', ['x', [-1]])],
@@ -147,6 +153,20 @@ t.test('a function that is inlined still checks that sizes of one name are equal
     'db',
   );
   t.strictSame(await last(inner, outer, twice, call('g', { a: [1, 2], b: [3, 4] }, { fetch })), [[1, 2]]);
+});
+
+t.test('a gradient of fixed shape may flow back through symbolic sizes', async (t) => {
+  const x = tensor('float32', [M, M], [2, 2, 2]);
+  const body = [
+    tape('t', ['x']),
+    step('turned', 'Transpose', ['x'], { perm: [2, 0, 1] }),
+    step('copy', 'Tile', ['turned', [1, 1, 1]]),
+    step('product', 'MatMul', ['copy', 'turned']),
+    step('y', 'Clip', ['product', 0, 100]),
+    gradient('t', ['y'], ['x'], { outputs: ['dx'], outputGradients: [x] }),
+  ];
+  const f = traced('f', { x: ['float32', 2, 'n', 2] }, body, 'dx');
+  t.strictSame(await last(f, call('f', [x], { fetch })), [await last(put('x', x), body, read('dx'))]);
 });
 
 t.test('what would be of no use is refused', async (t) => {
