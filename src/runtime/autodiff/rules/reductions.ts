@@ -1,4 +1,4 @@
-import { fixed, product } from '../../ops/sizes.js';
+import { fixed, larger, product } from '../../ops/sizes.js';
 import { op, range, type Term } from '../../ops/term.js';
 import { once, rule, zeros, type Keeps, type Rule, type Rules } from '../rule.js';
 import { shifted } from './placing.js';
@@ -50,7 +50,7 @@ interface ScanAttributes {
 export const reductionRules: Rules = {
   ReduceSum: reduction('nothing', ({ g, x }) => g.expand(x.shape)),
   ReduceMean: reduction('nothing', ({ g, x, axes }) => {
-    const count = product(axes().map((axis) => x.shape[axis]!));
+    const count = larger(product(axes().map((axis) => x.shape[axis]!)), 1);
     return widened(g).div(count).cast(x.dtype).expand(x.shape);
   }),
   ReduceMax: extreme,
