@@ -4,7 +4,7 @@ import globals from 'globals';
 import typescript from 'typescript-eslint';
 
 /** Imports point one way: each layer may use only those after it. */
-const layers = ['server', 'routes', 'runtime', 'storage', 'protocol'];
+const layers = ['server', 'routes', 'runtime', 'storage', 'plugin', 'protocol'];
 
 const folders = (names, message) => ({ regex: `^(\\.\\./)+(${names.join('|')})/`, message });
 const nativeRuntime = { group: ['onnxruntime-*'], message: 'Only engine/onnxruntime.ts loads ONNX Runtime.' };

@@ -1213,10 +1213,10 @@ components:
               minimum: 1
             - type: "null"
         device:
-          description: A full or partial device name, such as "CPU:0".
           anyOf:
             - type: string
               maxLength: 256
+              description: A full or partial device name, such as "CPU:0".
             - type: "null"
         fetch:
           description: Waits, and returns the values with the handles.
@@ -1341,6 +1341,7 @@ components:
             - SESSION_EXPIRED
             - SERVER_RESTARTED
             - ENGINE_DIED
+            - PLUGIN_FAILED
         name:
           description: The name that was unknown or in use.
           type: string
@@ -1457,6 +1458,22 @@ components:
         error:
           description: Why it failed.
           $ref: "#/components/schemas/Error"
+        components:
+          description: Where the bytes of a packed tensor, or of a custom device's, are.
+          type: array
+          items:
+            type: object
+            properties:
+              device:
+                type: string
+              backingDevice:
+                type: string
+              byteLength:
+                type: integer
+                minimum: 0
+            required:
+              - device
+              - backingDevice
       required:
         - dtype
         - device
@@ -1650,6 +1667,10 @@ components:
         - $ref: "#/components/schemas/OpCommand"
         - $ref: "#/components/schemas/ReadCommand"
         - $ref: "#/components/schemas/DescribeCommand"
+        - $ref: "#/components/schemas/CopyCommand"
+        - $ref: "#/components/schemas/DeviceCreateCommand"
+        - $ref: "#/components/schemas/PackCommand"
+        - $ref: "#/components/schemas/UnpackCommand"
         - $ref: "#/components/schemas/ReleaseCommand"
         - $ref: "#/components/schemas/SyncCommand"
         - $ref: "#/components/schemas/ExecutorCreateCommand"
@@ -1689,10 +1710,10 @@ components:
             - $ref: "#/components/schemas/Dtype"
             - type: "null"
         device:
-          description: A full or partial device name, such as "CPU:0".
           anyOf:
             - type: string
               maxLength: 256
+              description: A full or partial device name, such as "CPU:0".
             - type: "null"
         replace:
           description: Binds the names even when they are in use.
@@ -1774,10 +1795,10 @@ components:
               minimum: 1
             - type: "null"
         device:
-          description: A full or partial device name, such as "CPU:0".
           anyOf:
             - type: string
               maxLength: 256
+              description: A full or partial device name, such as "CPU:0".
             - type: "null"
         fetch:
           description: Waits, and returns the values with the handles.
@@ -1881,6 +1902,213 @@ components:
         - name
       additionalProperties: false
       description: Tells what and where a tensor is, without its values.
+    CopyCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: copy
+        from:
+          type: string
+          minLength: 1
+          maxLength: 256
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        device:
+          type: string
+          maxLength: 256
+          description: A full or partial device name, such as "CPU:0".
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - from
+        - name
+        - device
+      additionalProperties: false
+      description: Copies a tensor to a device.
+    DeviceCreateCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: device.create
+        name:
+          type: string
+          maxLength: 256
+          description: Its name, such as "/device:PARALLEL:0".
+        kind:
+          type: string
+          minLength: 1
+          maxLength: 256
+          description: '"parallel", "logging", or one that a plugin adds.'
+        devices:
+          minItems: 1
+          maxItems: 256
+          type: array
+          items:
+            type: string
+            maxLength: 256
+            description: A full or partial device name, such as "CPU:0".
+          description: The devices beneath it.
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+        - kind
+        - devices
+      additionalProperties: false
+      description: Makes a custom device, which lasts as long as the session.
+    PackCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: pack
+        name:
+          type: string
+          minLength: 1
+          maxLength: 256
+        inputs:
+          minItems: 1
+          maxItems: 256
+          type: array
+          items:
+            $ref: "#/components/schemas/Operand"
+        device:
+          description: A parallel device. Left out, an op on any of the devices gets its own tensor.
+          anyOf:
+            - type: string
+              maxLength: 256
+              description: A full or partial device name, such as "CPU:0".
+            - type: "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - name
+        - inputs
+      additionalProperties: false
+      description: Makes one handle of a tensor for each of several devices.
+    UnpackCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: unpack
+        from:
+          type: string
+          minLength: 1
+          maxLength: 256
+        outputs:
+          description: Names, of which null skips an output, or a count.
+          anyOf:
+            - anyOf:
+                - minItems: 1
+                  maxItems: 10000
+                  type: array
+                  items:
+                    anyOf:
+                      - type: string
+                        minLength: 1
+                        maxLength: 256
+                      - type: "null"
+                - type: integer
+                  minimum: 1
+                  maximum: 10000
+            - type: "null"
+        fetch:
+          description: Waits, and returns the values with the handles.
+          anyOf:
+            - anyOf:
+                - type: boolean
+                - $ref: "#/components/schemas/Encoding"
+            - type: "null"
+        replace:
+          description: Binds the names even when they are in use.
+          type:
+            - boolean
+            - "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+        - from
+      additionalProperties: false
+      description: Gives a packed or parallel tensor's components.
     ReleaseCommand:
       type: object
       properties:
@@ -2083,10 +2311,10 @@ components:
               maxLength: 256
             - type: "null"
         device:
-          description: A full or partial device name, such as "CPU:0".
           anyOf:
             - type: string
               maxLength: 256
+              description: A full or partial device name, such as "CPU:0".
             - type: "null"
         replace:
           description: Binds the names even when they are in use.
@@ -2688,10 +2916,10 @@ components:
                       - type: "null"
             - type: "null"
         device:
-          description: A full or partial device name, such as "CPU:0".
           anyOf:
             - type: string
               maxLength: 256
+              description: A full or partial device name, such as "CPU:0".
             - type: "null"
         fetch:
           description: Waits, and returns the values with the handles.
@@ -3172,7 +3400,27 @@ components:
         devices:
           type: array
           items:
-            $ref: "#/components/schemas/Device"
+            type: object
+            properties:
+              name:
+                type: string
+              type:
+                type: string
+              incarnation:
+                type: string
+                description: Changes when the device restarts.
+              kind:
+                description: A custom device's kind.
+                type: string
+              devices:
+                description: The devices beneath a custom one, which hold its bytes.
+                type: array
+                items:
+                  type: string
+            required:
+              - name
+              - type
+              - incarnation
       required:
         - id
         - async
@@ -3323,10 +3571,10 @@ components:
               minimum: 1
             - type: "null"
         device:
-          description: A full or partial device name, such as "CPU:0".
           anyOf:
             - type: string
               maxLength: 256
+              description: A full or partial device name, such as "CPU:0".
             - type: "null"
         fetch:
           description: Waits, and returns the values with the handles.
@@ -3674,6 +3922,10 @@ components:
             - $ref: "#/components/schemas/Outputs"
             - $ref: "#/components/schemas/Tensor"
             - $ref: "#/components/schemas/Description"
+            - $ref: "#/components/schemas/Handle"
+            - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Handle"
+            - $ref: "#/components/schemas/Outputs"
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"

@@ -1,6 +1,6 @@
 /** Every command and its result. Types, validation and the OpenAPI document all come from here. */
 import { z } from 'zod';
-import { maximumOperands } from './limits.js';
+import { maximumCustomDevices, maximumOperands } from './limits.js';
 import {
   byteRange,
   bytesOutput,
@@ -27,7 +27,8 @@ export const inFlightLimit = z
   .max(1_000_000)
   .describe('How many unfinished commands the executor holds before it slows the caller.');
 
-const device = z.string().max(256).nullish().describe('A full or partial device name, such as "CPU:0".');
+const deviceName = z.string().max(256).describe('A full or partial device name, such as "CPU:0".');
+const device = deviceName.nullish();
 const replace = z.boolean().nullish().describe('Binds the names even when they are in use.');
 const fetch = z.union([z.boolean(), encoding]).nullish().describe('Waits, and returns the values with the handles.');
 const names = z.array(name).max(maximumOperands);
@@ -75,6 +76,21 @@ export const commands = {
   }),
   read: command('read', "Waits for a tensor's values.", { name, encoding: encoding.nullish() }),
   describe: command('describe', 'Tells what and where a tensor is, without its values.', { name }),
+  copy: command('copy', 'Copies a tensor to a device.', { from: name, name, device: deviceName, replace }),
+  'device.create': command('device.create', 'Makes a custom device, which lasts as long as the session.', {
+    name: deviceName.describe('Its name, such as "/device:PARALLEL:0".'),
+    kind: name.describe('"parallel", "logging", or one that a plugin adds.'),
+    devices: z.array(deviceName).min(1).max(maximumCustomDevices).describe('The devices beneath it.'),
+  }),
+  pack: command('pack', 'Makes one handle of a tensor for each of several devices.', {
+    name,
+    inputs: z.array(operand).min(1).max(maximumCustomDevices),
+    device: deviceName
+      .nullish()
+      .describe('A parallel device. Left out, an op on any of the devices gets its own tensor.'),
+    replace,
+  }),
+  unpack: command('unpack', "Gives a packed or parallel tensor's components.", { from: name, outputs, fetch, replace }),
   release: command('release', 'Frees names. Unknown ones are ignored.', { names: z.array(name) }),
   sync: command('sync', 'Waits for the executor, and reports the error that halted it.', {}),
   'executor.create': command('executor.create', 'Makes a queue of commands that runs beside the others.', {
@@ -212,6 +228,10 @@ const description = handle
     byteLength: size.optional(),
     state: z.enum(['pending', 'ready', 'failed']),
     error: error.optional().describe('Why it failed.'),
+    components: z
+      .array(z.object({ device: z.string(), backingDevice: z.string(), byteLength: size.optional() }))
+      .optional()
+      .describe("Where the bytes of a packed tensor, or of a custom device's, are."),
   })
   .meta({ id: 'Description' });
 
@@ -247,6 +267,10 @@ export const results = {
   op: handles,
   read: tensorOutput,
   describe: description,
+  copy: handle,
+  'device.create': empty,
+  pack: handle,
+  unpack: handles,
   release: empty,
   sync: empty,
   'executor.create': empty,

@@ -31,6 +31,7 @@ export const reasons = [
   'SESSION_EXPIRED',
   'SERVER_RESTARTED',
   'ENGINE_DIED',
+  'PLUGIN_FAILED',
 ] as const;
 
 export type Reason = (typeof reasons)[number];
@@ -105,6 +106,19 @@ export function exhausted(message: string): EagerError {
 /** Says where an error arose. A bug passes through as it is. */
 export function within(context: string, error: unknown): unknown {
   return error instanceof EagerError ? error.within(context) : error;
+}
+
+/** Does the same for whatever `action` throws or rejects with, and adds no wait to one that has none. */
+export function labelled<Result>(context: string, action: () => Result): Result {
+  const rethrow = (error: unknown): never => {
+    throw within(context, error);
+  };
+  try {
+    const result = action();
+    return result instanceof Promise ? (result.catch(rethrow) as Result) : result;
+  } catch (error) {
+    return rethrow(error);
+  }
 }
 
 /** Hides a bug's details from the caller, once `report` has been given them. */

@@ -51,7 +51,12 @@ export const sessionDescription = z
     names: z.array(z.string()).describe('The live names.'),
     tensors: size.describe('How many tensors the session holds, named or not.'),
     bytes: size.describe('How many bytes they take.'),
-    devices: z.array(deviceDescription),
+    devices: z.array(
+      deviceDescription.extend({
+        kind: z.string().optional().describe("A custom device's kind."),
+        devices: z.array(z.string()).optional().describe('The devices beneath a custom one, which hold its bytes.'),
+      }),
+    ),
   })
   .meta({ id: 'Session' });
 export type SessionDescription = z.infer<typeof sessionDescription>;

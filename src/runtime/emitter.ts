@@ -1,23 +1,23 @@
-/** Emits a command's ops eagerly: each becomes a step, and an entry on the tapes that it matters to. */
+/** The one way to emit ops, eagerly or into a trace, for a caller's commands and for the server's formulas. */
 import type { Dtype } from '../protocol/dtypes.js';
-import type { EagerError } from '../protocol/errors.js';
 import type { HostTensor } from '../protocol/tensor.js';
 import { elementsOf } from '../protocol/values.js';
 import type { Tape } from './autodiff/tape.js';
 import type { Context } from './commands/context.js';
-import type { Device } from './devices/device.js';
 import type { Callee } from './functions/callee.js';
 import { unknownInTrace } from './functions/symbols.js';
 import { Handle, type Dimensions } from './handle.js';
 import { readAttributes } from './ops/attributes.js';
-import { explainFailure } from './ops/explain.js';
 import { matchOperands, type Bare } from './ops/operands.js';
-import { resolveOperation } from './ops/operation.js';
 import { wantedOutputs, withPartCount, type AskedOutputs } from './ops/outputs.js';
-import { predictShapes, rememberShapes } from './ops/shapes.js';
-import { kernelSignature, parameterAt, signatureOf, stopGradient, type Signature } from './ops/signatures.js';
+import { identity, signatureOf, type Signature } from './ops/signatures.js';
 import { Term, type EmitOptions, type Emitter, type GivenAttributes } from './ops/term.js';
-import { Step } from './task.js';
+import { Composite, unevenComponents } from './placement/composite.js';
+import { plainFor, transfer } from './placement/copies.js';
+import { CustomDevice } from './placement/custom-device.js';
+import { dispatchCall, dispatchOp } from './placement/dispatch.js';
+import type { Target } from './placement/placement.js';
+import { Unready } from './unready.js';
 
 /** A tensor of which a formula may know the dtype and shape, but whose values were not kept. */
 export class Shadow {
@@ -28,30 +28,24 @@ export class Shadow {
   }
 }
 
-/** Thrown through a formula that needs what only the engine can tell. */
-class NotYetKnown extends Error {
-  constructor(
-    readonly handle: Handle,
-    readonly needsValues: boolean,
-  ) {
-    super();
-  }
-}
-
 export interface EmitterOptions {
-  device?: Device;
+  /** Where its ops go. By default that follows from their inputs. */
+  target?: Target | undefined;
   /** Where ops are recorded, by default on the session's tapes. */
   tapes?: Iterable<Tape>;
   /** What the ops are part of, for their errors. */
-  subject?: string;
+  subject?: string | undefined;
+  /** Whether they are the caller's own ops, which the session's rules of placement bind. Others go wherever they can. */
+  isCallers?: boolean;
 }
 
 type Given = readonly (Handle | HostTensor | Bare | null)[];
 
 export class EagerEmitter implements Emitter<Handle | Shadow> {
+  target: Target | undefined;
   tapes: Iterable<Tape>;
   subject: string | undefined;
-  readonly #device: Device;
+  readonly isCallers: boolean;
   /** What the formula under way has emitted, so that running it again emits nothing twice. */
   #emitted: Handle[][] = [];
   #position = 0;
@@ -60,90 +54,83 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
 
   constructor(
     readonly context: Context,
-    { device, tapes, subject }: EmitterOptions = {},
+    { target, tapes, subject, isCallers = false }: EmitterOptions = {},
   ) {
-    this.#device = device ?? context.device(undefined);
+    this.target = target;
     this.tapes = tapes ?? context.tapes;
     this.subject = subject;
+    this.isCallers = isCallers;
   }
 
   get isTracing(): boolean {
     return this.context.trace !== undefined;
   }
 
+  /** One for work on another device that this one's work leads to. */
+  on(target: Target | undefined, tapes = this.tapes): EagerEmitter {
+    return new EagerEmitter(this.context, { target, tapes, subject: this.subject });
+  }
+
   /** Returns a handle for each output that was asked for. `names` are the operands', for errors. */
   apply(
-    asked: Signature,
+    signature: Signature,
     given: Given,
     givenAttributes: GivenAttributes,
     askedOutputs: AskedOutputs,
     names: readonly unknown[] = [],
   ): (Handle | null)[] {
-    const { context, subject } = this;
-    const signature = kernelSignature(asked);
     const operands = matchOperands(signature, given);
-    const read = readAttributes(signature, givenAttributes, context.shared.options.payload);
+    const read = readAttributes(signature, givenAttributes, this.context.shared.options.payload);
     const wanted = wantedOutputs(signature, askedOutputs, operands, read);
     const attributes = withPartCount(signature, read, operands, wanted.length);
-
-    const tapes: Tape[] = [];
-    for (const tape of asked === stopGradient ? [] : this.tapes) if (tape.follows(operands)) tapes.push(tape);
-    const made = tapes.length > 0 ? outputsForRule(signature, wanted, operands.length) : wanted;
-    const graph = resolveOperation(signature, operands, attributes, made);
-
-    const inputs = operands.map((operand) => operand && this.resident(operand));
-    const fed = inputs.filter((input) => input !== null);
-    if (graph.nodes[0]!.key) fed.push(this.drawKey(attributes.seed as number | undefined));
-    const results = graph.outputs.map(({ dtype }) => context.hold(new Handle(dtype, this.#device)));
-    const shapes = predictShapes(signature, graph, inputs);
-    if (shapes) for (const [position, result] of results.entries()) result.shape = shapes[position];
-
-    new Step(context.task, this.#device, { kind: 'run', graph }, fed, results, {
-      explain(error) {
-        const explained = explainFailure(asked, inputs, names, error);
-        return subject === undefined ? explained : explained.within(subject);
-      },
-      succeeded: () => void (shapes ?? context.trace ?? rememberShapes(signature, graph, inputs, results)),
-    });
-    if (asked === stopGradient) context.trace?.stopGradient(results[0]!, 'asked');
-    let next = 0;
-    const outputs = made.map((isMade) => (isMade ? results[next++]! : null));
-    for (const tape of tapes) tape.record({ signature, attributes, inputs, outputs });
-    return made === wanted ? outputs : wanted.map((isWanted, position) => (isWanted ? outputs[position]! : null));
+    return dispatchOp(this, { signature, attributes, wanted, names }, operands);
   }
 
-  /** Runs a whole model as one step, and as one entry on the tapes. `explain` words its failure. */
-  call(callee: Callee, inputs: readonly Handle[], explain = (error: EagerError) => callee.explain(error)): Handle[] {
-    const { context, subject } = this;
-    const { model } = callee;
-    const outputs = model.outputs.map(({ dtype }) => context.hold(new Handle(dtype, this.#device)));
-    for (const [position, output] of outputs.entries()) output.shape = model.certainShapes[position];
-    new Step(context.task, this.#device, { kind: 'call', model }, inputs, outputs, {
-      explain: (error) => (subject === undefined ? explain(error) : explain(error).within(subject)),
-    });
-    const results = outputs.slice(0, callee.resultCount);
-    for (const tape of this.tapes) if (tape.follows(inputs)) tape.record({ callee, inputs, outputs: results });
-    return [...outputs];
-  }
-
-  /** What a random op or function draws from. In a trace, it follows from the key that each call is given. */
-  drawKey(ownSeed?: number): Handle {
-    const { session, trace } = this.context;
-    const key = session.draws.nextKey(ownSeed);
-    if (!trace || ownSeed !== undefined) return this.resident(key);
-    return this.apply(signatureOf('BitwiseXor'), [trace.key, key], {}, 1)[0]!;
+  /** Runs a whole model, as one step and one entry on the tapes unless its nodes sit on several devices. */
+  call(callee: Callee, inputs: readonly (Handle | HostTensor)[]): Handle[] {
+    return dispatchCall(this, callee, inputs);
   }
 
   resident(value: Handle | HostTensor): Handle {
-    return value instanceof Handle ? value : this.context.upload(value, this.#device);
+    if (value instanceof Handle) return value;
+    const { context, target = context.session.placement.default } = this;
+    if (context.trace) return context.upload(value, context.trace);
+    return target instanceof CustomDevice
+      ? target.copyIn(this, context.upload(value, target.home))
+      : context.upload(value, target);
   }
 
   /** A tensor of its own with these values, so that no tape takes it for the one that it came from. It costs no copy. */
   fresh(value: Handle | HostTensor): Handle {
     if (!(value instanceof Handle)) return this.resident(value);
-    const alias = this.apply(signatureOf('Identity'), [value], {}, 1)[0]!;
-    alias.constant = value.constant;
+    const { target } = this;
+    if (target instanceof CustomDevice && value.place !== target && !this.isTracing) return this.copy(value);
+    const alias = this.apply(identity, [value], {}, 1)[0]!;
+    if (!(alias instanceof Composite) && !(value instanceof Composite)) alias.constant = value.constant;
     return alias;
+  }
+
+  /** The same, on this emitter's target. The tensor does not remember it, so releasing it frees its bytes. */
+  copy(value: Handle): Handle {
+    const { context } = this;
+    const target = this.target!;
+    if (context.trace || value.place === target) return this.fresh(value);
+    if (target instanceof CustomDevice) {
+      const part = value instanceof Composite && value.partOn(target);
+      return part ? this.fresh(part) : target.copyIn(this, value);
+    }
+    const source = plainFor(this, value, target);
+    if (source.device === target) return this.fresh(source);
+    const copy = transfer(context, source, target);
+    const use = { signature: identity, attributes: {}, inputs: [source], outputs: [copy], target: source.device };
+    for (const tape of this.tapes) if (tape.follows([source])) tape.record(use);
+    return copy;
+  }
+
+  /** The tensor itself, if it is where `like` is, and otherwise a copy there. */
+  beside(value: Handle, like: Pick<Handle, 'place'>): Handle {
+    const target = this.context.targetOf(like);
+    return !target || value.place === target ? value : this.on(target).copy(value);
   }
 
   term(value: Handle | Shadow): Term {
@@ -154,14 +141,19 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
   async evaluate<Result>(formula: () => Result): Promise<Result> {
     this.#emitted = [];
     this.#dimensionsTold = this.context.trace && new Map();
-    for (;;) {
+    return this.attempt(() => {
       this.#position = 0;
-      try {
-        return formula();
-      } catch (thrown) {
-        if (!(thrown instanceof NotYetKnown)) throw thrown;
-        await this.#learn(thrown);
-      }
+      return formula();
+    });
+  }
+
+  /** Runs `action`, and again whenever it has had to wait. It gives a promise only then. */
+  attempt<Result>(action: () => Result): Result | Promise<Result> {
+    try {
+      return action();
+    } catch (thrown) {
+      if (!(thrown instanceof Unready)) throw thrown;
+      return thrown.wait().then(() => this.attempt(action));
     }
   }
 
@@ -188,43 +180,34 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
   dimensionsOf(value: Handle | Shadow): Dimensions {
     const handle = handleOf(value);
     const dimensions = this.#dimensionsTold?.get(handle) ?? handle.dimensions;
-    if (!dimensions)
-      throw handle.state === 'ready' ? unknownInTrace('the rank of a tensor') : new NotYetKnown(handle, false);
-    this.#dimensionsTold?.set(handle, dimensions);
-    return dimensions;
+    if (dimensions) this.#dimensionsTold?.set(handle, dimensions);
+    if (dimensions) return dimensions;
+    if (handle.state !== 'ready') throw this.#untilReady(handle);
+    throw handle instanceof Composite ? unevenComponents() : unknownInTrace('the rank of a tensor');
   }
 
   valuesOf(value: Handle | Shadow): number[] {
     if (value instanceof Shadow) throw new Error('A rule read a value that it does not keep.');
     if (value.constant) return elementsOf(value.constant).map(Number);
-    if (value.device.type !== 'TRACE') throw new NotYetKnown(value, true);
-    throw value.state === 'ready' ? unknownInTrace('the values of axes or sizes') : new NotYetKnown(value, false);
+    if (value.device.type !== 'TRACE')
+      throw new Unready(async () => ([value.constant] = await this.context.fetch([value])));
+    throw value.state === 'ready' ? unknownInTrace('the values of axes or sizes') : this.#untilReady(value);
   }
 
   sizesIn(value: Handle | Shadow): Dimensions | undefined {
     const { trace } = this.context;
     const handle = handleOf(value);
     if (handle.constant || handle.device.type !== 'TRACE') return this.valuesOf(value);
-    if (handle.state !== 'ready') throw new NotYetKnown(handle, false);
+    if (handle.state !== 'ready') throw this.#untilReady(handle);
     return trace?.find(handle)?.sizes;
   }
 
-  async #learn({ handle, needsValues }: NotYetKnown): Promise<void> {
-    if (needsValues) return void ([handle.constant] = await this.context.fetch([handle]));
-    await this.context.untilReady(handle);
+  #untilReady(handle: Handle): Unready {
+    return new Unready(() => this.context.untilReady(handle));
   }
 }
 
 export function handleOf(value: Handle | Shadow | Term): Handle {
   if (value instanceof Term) return handleOf(value.value as Handle | Shadow);
   return value instanceof Shadow ? value.handle : value;
-}
-
-/** A rule sees the required outputs, which the kernel makes anyway, and Dropout's mask, whoever asked for them. */
-function outputsForRule({ name, outputs }: Signature, wanted: readonly boolean[], inputCount: number): boolean[] {
-  const made = wanted.map((isWanted, position) => isWanted || parameterAt(outputs, position)?.optional !== true);
-  for (const [position, { optional }] of outputs.entries()) {
-    if (!optional || (name === 'Dropout' && inputCount === 3)) made[position] = true;
-  }
-  return made;
 }

@@ -82,6 +82,7 @@ export class Executor {
       if (step.task.error) return;
       const failure = step.inputFailure;
       if (failure) return step.task.fail(failure, step);
+      if (step.source && !step.source.value) return;
       const awaited = step.inputs.find((input) => input.lane !== this.#lane && input.state === 'pending');
       if (awaited) {
         if (this.#awaitedStep !== step) awaited.whenSettled(this.#resume);

@@ -1,7 +1,8 @@
 import type { Dtype } from '../protocol/dtypes.js';
 import type { EagerError } from '../protocol/errors.js';
 import type { HostTensor, Shape } from '../protocol/tensor.js';
-import type { Device, Incarnation, OutputFacts } from './devices/device.js';
+import type { Device, Incarnation, OutputFacts, Place } from './devices/device.js';
+import type { SharedValue } from './variables/shared.js';
 
 let nextId = 1;
 
@@ -29,8 +30,12 @@ export class Handle {
   watchers: Set<Watcher> | undefined;
   /** The lane that was sent the step that makes it. Later steps in that lane need not wait for it. */
   lane: number | undefined;
-  /** Whether the command that was to make it never ran, and so may be sent again just as it was. */
-  abandoned = false;
+  /** Whether a GPU's tensor lies in the host's memory. */
+  inHostMemory = false;
+  /** The shared variable that it is a value of. */
+  shared: SharedValue | undefined;
+  /** Its copies on other devices, which last as long as it does, and who is making each. */
+  copies: Map<Place, { copy: Handle; executor: object }> | undefined;
 
   #home: Incarnation | undefined;
   #error: EagerError | undefined;
@@ -42,6 +47,21 @@ export class Handle {
     readonly dtype: Dtype,
     readonly device: Device,
   ) {}
+
+  /** Where a caller is told that it is. */
+  get place(): Place {
+    return this.device;
+  }
+
+  /** The tensors that hold its bytes. */
+  get components(): readonly Handle[] {
+    return [this];
+  }
+
+  /** Whether the command that was to make it never ran, and so may be sent again just as it was. */
+  get abandoned(): boolean {
+    return this.#error?.code === 'ABORTED' || this.#error?.code === 'CANCELLED';
+  }
 
   get failure(): EagerError | undefined {
     return this.#error ?? this.#home?.failure;
@@ -77,7 +97,14 @@ export class Handle {
   }
 
   unpin(): void {
-    if (--this.#references > 0 || !this.#home || this.#home.failure) return;
+    if (--this.#references === 0) this.free();
+  }
+
+  protected free(): void {
+    const { copies } = this;
+    this.copies = undefined;
+    if (copies) for (const { copy } of copies.values()) copy.unpin();
+    if (!this.#home || this.#home.failure) return;
     this.#home.tensors--;
     this.#home.bytes -= this.#ownBytes;
     this.device.free(this.id, this.byteLength ?? 0);
@@ -90,18 +117,18 @@ export class Handle {
   }
 
   /** A borrowed tensor's bytes belong to something else, and are not counted against its session. */
-  resolve({ shape, byteLength }: OutputFacts, { borrowed = false } = {}): void {
+  resolve({ shape, byteLength, inHostMemory = false }: OutputFacts, { borrowed = false } = {}): void {
     this.shape = shape;
     this.byteLength = byteLength;
+    this.inHostMemory = inHostMemory;
     this.#ownBytes = borrowed ? 0 : byteLength;
     this.#home!.bytes += this.#ownBytes;
-    this.#wake();
+    this.wake();
   }
 
   fail(error: EagerError): void {
     this.#error ??= error;
-    this.abandoned = this.#error.code === 'ABORTED' || this.#error.code === 'CANCELLED';
-    this.#wake();
+    this.wake();
   }
 
   /** Calls back once a pending tensor is ready or has failed. */
@@ -109,7 +136,7 @@ export class Handle {
     (this.#waiters ??= []).push(waiter);
   }
 
-  #wake(): void {
+  protected wake(): void {
     const waiters = this.#waiters;
     this.#waiters = undefined;
     if (waiters) for (const waiter of waiters) waiter();
@@ -117,4 +144,4 @@ export class Handle {
 }
 
 /** What can be told of a tensor without its values. */
-export type Summary = Pick<Handle, 'dtype' | 'shape' | 'dimensions' | 'device' | 'byteLength' | 'state' | 'failure'>;
+export type Summary = Pick<Handle, 'dtype' | 'shape' | 'dimensions' | 'place' | 'byteLength' | 'state' | 'failure'>;

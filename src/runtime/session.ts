@@ -1,4 +1,5 @@
 import type { Logger } from 'pino';
+import type { DeviceKind } from '../plugin/index.js';
 import { EagerError, exhausted, publicError } from '../protocol/errors.js';
 import type { Limits } from '../protocol/limits.js';
 import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
@@ -11,6 +12,7 @@ import { Draws } from './draws.js';
 import { defaultInFlightLimit, Executor } from './executor.js';
 import type { Namespace } from './names.js';
 import type { ServedFunctions } from './serving/registry.js';
+import { Placement } from './placement/placement.js';
 import { ownExecutor, Turns } from './turns.js';
 import type { SharedVariables } from './variables/shared.js';
 
@@ -18,6 +20,7 @@ export interface SessionSetup {
   id: string;
   options: SessionOptions & { idleSeconds: number };
   devices: readonly [Device, ...Device[]];
+  deviceKinds: ReadonlyMap<string, DeviceKind>;
   sharedVariables: SharedVariables;
   functions: ServedFunctions;
   files: Files;
@@ -30,6 +33,7 @@ export interface SessionSetup {
 export class Session {
   readonly id: string;
   readonly devices: readonly [Device, ...Device[]];
+  readonly placement: Placement;
   readonly limits: Limits;
   readonly log: Logger;
   readonly namespace: Namespace = new Map();
@@ -51,9 +55,21 @@ export class Session {
   #closed: EagerError | undefined;
   #nameCount = 0;
 
-  constructor({ id, options, devices, sharedVariables, functions, files, limits, log, onIdle }: SessionSetup) {
+  constructor({
+    id,
+    options,
+    devices,
+    deviceKinds,
+    sharedVariables,
+    functions,
+    files,
+    limits,
+    log,
+    onIdle,
+  }: SessionSetup) {
     this.id = id;
     this.devices = devices;
+    this.placement = new Placement(devices, deviceKinds, options, log);
     this.sharedVariables = sharedVariables;
     this.functions = functions;
     this.files = files;
@@ -134,15 +150,14 @@ export class Session {
       isolation: isolation ?? 'shared',
       seed: seed ?? undefined,
       idleSeconds,
-      device: this.devices[0].name,
-      placement: 'silent',
-      softPlacement: false,
-      logPlacement: false,
-      cpuDevices: this.devices.length,
+      ...this.placement.settings,
       names: [...this.namespace.keys()],
       tensors: this.devices.reduce((total, { incarnation }) => total + incarnation.tensors, 0),
       bytes: this.bytes,
-      devices: this.devices.map(({ name, type, incarnation }) => ({ name, type, incarnation: incarnation.id })),
+      devices: [
+        ...this.devices.map(({ name, type, incarnation }) => ({ name, type, incarnation: incarnation.id })),
+        ...this.placement.describeCustom(),
+      ],
     };
   }
 
@@ -157,6 +172,7 @@ export class Session {
     for (const resource of this.namespace.values()) resource.release();
     this.namespace.clear();
     this.executor.release();
+    this.placement.close();
     for (const device of this.devices) device.close();
     for (const onClose of this.#holders) onClose(reason);
   }

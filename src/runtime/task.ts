@@ -1,5 +1,6 @@
 import type { Result } from '../protocol/commands.js';
 import { EagerError, exhausted } from '../protocol/errors.js';
+import type { Limits } from '../protocol/limits.js';
 import type { HostTensor } from '../protocol/tensor.js';
 import type { Device, DeviceStep, Outcome, Work } from './devices/device.js';
 import type { Handle } from './handle.js';
@@ -21,6 +22,10 @@ export class Step implements DeviceStep {
   /** What a read brought back. */
   value: HostTensor | undefined;
   dispatched = false;
+  /** For a put, the read whose value it waits for. */
+  source: Step | undefined;
+  /** Whether it is a read for the caller, whose failure harms nothing else. */
+  isLook: boolean;
 
   constructor(
     readonly task: Task,
@@ -34,12 +39,26 @@ export class Step implements DeviceStep {
     for (const handle of outputs) handle.pin();
     task.steps.push(this);
     task.unfinishedSteps++;
+    this.isLook = work.kind === 'read';
+  }
+
+  /** Queues a read on one device, and a put of what it brings on another. */
+  static transfer(task: Task, source: Handle, copy: Handle): void {
+    const read = new Step(task, source.device, { kind: 'read' }, [source], []);
+    read.isLook = false;
+    const work = {
+      kind: 'put' as const,
+      get value() {
+        return read.value!;
+      },
+    };
+    new Step(task, copy.device, work, [], [copy]).source = read;
   }
 
   /** The error that this step must end in, because one of its inputs did. */
   get inputFailure(): EagerError | undefined {
     for (const { failure } of this.inputs) {
-      if (failure) return this.work.kind === 'read' ? failure : failure.within('An input had already failed');
+      if (failure) return this.isLook ? failure : failure.within('An input had already failed');
     }
     return undefined;
   }
@@ -49,8 +68,12 @@ export class Step implements DeviceStep {
     if (outputs) {
       for (const [position, facts] of outputs.entries()) this.outputs[position]!.resolve(facts);
       this.observer?.succeeded?.();
-      if (this.device.incarnation.bytes > task.byteLimit && !task.error) {
-        task.fail(exhausted(`The session would hold more than ${task.byteLimit} bytes (--max-session-bytes).`), this);
+      const { budget } = task;
+      if (budget && budget.bytes > budget.limits.sessionBytes && !task.error) {
+        task.fail(
+          exhausted(`The session would hold more than ${budget.limits.sessionBytes} bytes (--max-session-bytes).`),
+          this,
+        );
       }
     } else if (value) this.value = task.settled ? undefined : value;
     else if (!task.error) task.fail(error ? (this.observer?.explain(error) ?? error) : this.#whyDropped(), this);
@@ -86,8 +109,8 @@ export class Task {
   waits = false;
   /** Whether it computes or changes any value. One that does not still works on a halted executor. */
   computes = false;
-  /** What its session may hold on a device once a step has run. */
-  byteLimit = Infinity;
+  /** What its session holds, and may hold once a step has run. */
+  budget: { readonly bytes: number; readonly limits: Limits } | undefined;
   /** How many bytes of values its result holds. */
   replyBytes = 0;
   onProgress: (() => void) | undefined;
@@ -122,7 +145,7 @@ export class Task {
   fail(error: EagerError, step?: Step): void {
     this.error = error;
     // Later commands were accepted on the strength of its effects, and of its passing its checks.
-    this.halts = step ? step.work.kind !== 'read' : Boolean(this.#effects ?? this.checks);
+    this.halts = step ? !step.isLook : Boolean(this.#effects ?? this.checks);
   }
 
   runChecks(): void {

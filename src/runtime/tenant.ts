@@ -1,6 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
 import type { Logger } from 'pino';
+import type { DeviceKind } from '../plugin/index.js';
 import { EagerError, quote } from '../protocol/errors.js';
 import type { Limits } from '../protocol/limits.js';
 import type { DeviceDescription, SessionOptions } from '../protocol/sessions.js';
@@ -16,6 +17,7 @@ import { SharedVariables } from './variables/shared.js';
 
 export interface TenantOptions {
   dataDir: string | undefined;
+  deviceKinds: ReadonlyMap<string, DeviceKind>;
   engines: number;
   opTimeoutSeconds: number;
   idleSeconds: number;
@@ -123,7 +125,13 @@ export class Tenant {
     const options = { ...given, idleSeconds: given.idleSeconds ?? this.options.idleSeconds };
     const devices = cpuDevicesFor(this.engines, purpose, options);
     const { variables: sharedVariables, functions, files, limits } = this;
-    return new Session({ id, options, devices, sharedVariables, functions, files, limits, log, onIdle });
+    const { deviceKinds } = this.options;
+    try {
+      return new Session({ id, options, devices, deviceKinds, sharedVariables, functions, files, limits, log, onIdle });
+    } catch (error) {
+      for (const device of devices) device.close();
+      throw error;
+    }
   }
 
   #whyMissing(id: string): EagerError {

@@ -9,6 +9,7 @@ export interface Config {
   token?: string;
   allowOrigin: string[];
   allowHost: string[];
+  plugin: string[];
   engines: number;
   opTimeout: number;
   idleSeconds: number;
@@ -96,6 +97,15 @@ export const serveOptions: readonly Option[] = [
   option('--allow-host <names>', 'host names that the server may be called by')
     .argParser(listOf(hostName))
     .default([], 'localhost and addresses'),
+  option('--plugin <modules>', 'the files of ES modules that add kinds of device')
+    .argParser((text, earlier: string[]) => [
+      ...earlier,
+      ...text
+        .split(',')
+        .map((path) => path.trim())
+        .filter(Boolean),
+    ])
+    .default([], 'none'),
   option('--engines <count>', 'how many engines sessions get before they share')
     .argParser(wholeNumber(1, 4096))
     .default(8),

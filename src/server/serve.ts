@@ -5,6 +5,7 @@ import { pino } from 'pino';
 import { keepFreedBuffers } from '../protocol/discard.js';
 import { Tenant } from '../runtime/tenant.js';
 import type { Config } from './config.js';
+import { loadDeviceKinds } from './plugins.js';
 
 /** Serves until SIGINT or SIGTERM. */
 export async function serve(config: Config): Promise<void> {
@@ -18,7 +19,8 @@ export async function serve(config: Config): Promise<void> {
       throw new Error(`--data-dir is not a folder, and can't be made one (${message})`);
     });
   }
-  const tenant = new Tenant({ dataDir, engines, opTimeoutSeconds: opTimeout, idleSeconds, limits, log });
+  const deviceKinds = await loadDeviceKinds(config.plugin);
+  const tenant = new Tenant({ deviceKinds, dataDir, engines, opTimeoutSeconds: opTimeout, idleSeconds, limits, log });
   try {
     // The first engine starts, and the stored functions load, while the web framework loads.
     const building = import('./app.js').then(({ buildApp }) => buildApp(config, tenant, log));

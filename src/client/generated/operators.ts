@@ -1036,6 +1036,11 @@ export interface UniqueOptions extends Placement {
   sorted?: number | bigint | boolean;
 }
 
+export interface AllReduceOptions extends Placement {
+  /** @default "sum" */
+  reduction?: string;
+}
+
 export interface Operators {
   readonly abs: (X: Operand, options?: Placement) => Tensor;
   readonly acos: (input: Operand, options?: Placement) => Tensor;
@@ -1369,6 +1374,7 @@ export interface Operators {
   readonly where: (condition: Operand, X: Operand, Y: Operand, options?: Placement) => Tensor;
   readonly xor: (A: Operand, B: Operand, options?: Placement) => Tensor;
   readonly stopGradient: (input: Operand, options?: Placement) => Tensor;
+  readonly allReduce: (input: Operand, options?: AllReduceOptions) => Tensor;
 }
 
 export const operatorForms: Readonly<Record<keyof Operators, OperatorForm>> = {
@@ -1575,4 +1581,5 @@ export const operatorForms: Readonly<Record<keyof Operators, OperatorForm>> = {
   where: { op: 'Where', required: 3 },
   xor: { op: 'Xor', required: 2 },
   stopGradient: { op: 'StopGradient', required: 1 },
+  allReduce: { op: 'AllReduce', required: 1 },
 };

@@ -60,11 +60,13 @@ export class BackwardPass {
         }
       });
 
+    const { target } = emitter;
     await accumulate(seeds);
     for (const entry of this.#entries) {
       const given = entry.to.map((output) => output && cotangents.get(output));
       if (!given.some(Boolean)) continue;
       const wanted = entry.from.map((input) => (input && this.#downstream.has(input) ? input : undefined));
+      emitter.target = entry.target;
       if ('callee' in entry) {
         await accumulate(await throughCall(emitter, entry, wanted, given));
         continue;
@@ -78,6 +80,7 @@ export class BackwardPass {
       }
       emitter.subject = subject;
     }
+    emitter.target = target;
     return cotangents;
   }
 }

@@ -3,10 +3,16 @@ import type { EagerEmitter } from '../emitter.js';
 import type { Handle, Watcher } from '../handle.js';
 import type { Attributes } from '../ops/graph.js';
 import type { Signature } from '../ops/signatures.js';
+import type { Target } from '../placement/placement.js';
 import type { Keeps } from './rule.js';
 import { rules } from './rules/index.js';
 
-export interface OpUse {
+interface Placed {
+  /** Where it ran, and so where its gradient does. */
+  readonly target: Target | undefined;
+}
+
+export interface OpUse extends Placed {
   readonly signature: Signature;
   readonly attributes: Attributes;
   readonly inputs: readonly (Handle | null)[];
@@ -26,7 +32,7 @@ export interface Differentiable {
   ): Promise<(Handle | undefined)[]>;
 }
 
-export interface CallUse {
+export interface CallUse extends Placed {
   readonly callee: Differentiable;
   readonly inputs: readonly Handle[];
   readonly outputs: readonly (Handle | null)[];

@@ -29,6 +29,8 @@ async function assign(command: Command<'variable.assign'>, context: Context, emi
   const variable = context.names.get(command.name, Variable);
   const mode = command.mode ?? 'set';
   let value = givenAs(context, command.value, variable.dtype, 'The value');
+  emitter.target = context.targetOf(variable.summary);
+  if (emitter.target) context.session.placement.admit(value, emitter.target, 'The value');
   const indices = command.indices == null ? undefined : indicesOf(context, command.indices, mode);
   if (mode === 'set' && !indices) value = shaped(value, command.value, variable.declared);
   // What can be refused is refused before any waiting, where it would halt an asynchronous executor.

@@ -1,5 +1,5 @@
 import type { Command, Result } from '../../protocol/commands.js';
-import { invalid, quote, within } from '../../protocol/errors.js';
+import { invalid, labelled, quote } from '../../protocol/errors.js';
 import type { Port } from '../../protocol/ports.js';
 import type { Operand } from '../../protocol/schemas.js';
 import { didYouMean } from '../../protocol/suggest.js';
@@ -16,31 +16,20 @@ import { deliver } from './outputs.js';
 export const callHandlers: Handlers<'call'> = {
   call(command, context) {
     const label = `call ${quote(command.function)}`;
-    const explain = (error: unknown): never => {
-      throw within(label, error);
-    };
-    try {
+    return labelled(label, () => {
       context.compute();
       const called = findFunction(context, command.function);
-      const device = context.device(command.device);
-      const emitter = new EagerEmitter(context, { device });
+      const target = context.target(command.device);
       const given = inOrder(command.inputs ?? [], called.inputs).map((operand, at) =>
         givenFor(called.inputs[at]!, operand, context),
       );
       const report = reporter(command, called.outputs, context);
-      const batcher = batcherFor(command.function, given, context);
-      // A batch is a call by the same name, so its errors have the label already.
-      if (batcher) return callBatched(batcher, given, device, context).then(report);
-      const results = invoke(
-        called,
-        label,
-        given.map((value) => emitter.resident(value)),
-        emitter,
-      );
-      return results instanceof Promise ? results.then(report).catch(explain) : report(results);
-    } catch (error) {
-      return explain(error);
-    }
+      const batcher = batcherFor(command.function, target, given, context);
+      const results = batcher
+        ? callBatched(batcher, given, context)
+        : invoke(called, label, given, new EagerEmitter(context, { target, isCallers: true }));
+      return results instanceof Promise ? results.then(report) : report(results);
+    });
   },
 };
 

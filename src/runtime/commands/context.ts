@@ -15,14 +15,18 @@ import {
 } from '../../protocol/tensor.js';
 import { isNonFinite } from '../../protocol/values.js';
 import type { Tape } from '../autodiff/tape.js';
-import { findDevice } from '../devices/device-names.js';
 import type { Device } from '../devices/device.js';
+import { EagerEmitter } from '../emitter.js';
 import { Executor } from '../executor.js';
 import { TraceNames } from '../functions/trace-names.js';
 import { Trace } from '../functions/trace.js';
 import { Handle } from '../handle.js';
 import { isListName, Names, type Resource } from '../names.js';
 import { isBare, type Bare } from '../ops/operands.js';
+import { Composite, packed, unevenComponents } from '../placement/composite.js';
+import { plainFor } from '../placement/copies.js';
+import { CustomDevice } from '../placement/custom-device.js';
+import type { Target } from '../placement/placement.js';
 import type { Session } from '../session.js';
 import { aborted, Step, type Task } from '../task.js';
 import { ownExecutor, type Waiter } from '../turns.js';
@@ -136,9 +140,27 @@ export class Context {
       : new Context(this.shared, this.task, this.executor, this.halt, trace, this.held);
   }
 
+  /** The device that a command asks for, if it does. */
+  target(name: string | null | undefined): Target | undefined {
+    return name == null ? undefined : this.session.placement.find(name);
+  }
+
+  /** Where more of a tensor's kind belongs. A trace leaves that to the call. */
+  targetOf({ place }: Pick<Handle, 'place'>): Target | undefined {
+    return this.trace || place === packed ? undefined : (place as Target);
+  }
+
+  /** For what needs a device that holds tensors itself. */
   device(name: string | null | undefined): Device {
-    const device = name == null ? this.session.devices[0] : findDevice(this.session.devices, name);
-    return this.trace ?? device;
+    const target = this.target(name) ?? this.session.placement.default;
+    if (target instanceof CustomDevice)
+      throw invalid(`It needs a CPU or a GPU, and ${target.name} is a custom device.`);
+    return this.trace ?? target;
+  }
+
+  /** What a tape follows of a tensor. To a trace, each is one value. */
+  componentsOf(handle: Handle): readonly Handle[] {
+    return this.trace ? [handle] : handle.components;
   }
 
   tensor(name: string): Handle {
@@ -149,7 +171,10 @@ export class Context {
   /** A variable stands for its value at this point, and every open tape watches that. */
   valueOf(variable: Variable): Handle {
     const value = this.hold(variable.read());
-    for (const tape of this.tapes) if (tape.recording) tape.watch(value, variable.identity);
+    for (const tape of this.tapes) {
+      for (const [at, component] of tape.recording ? this.componentsOf(value).entries() : [])
+        tape.watch(component, variable.identityOf(at));
+    }
     return value;
   }
 
@@ -174,7 +199,7 @@ export class Context {
 
   /** Call before queuing anything that takes memory on a device. */
   compute(): void {
-    this.task.byteLimit = this.session.limits.sessionBytes;
+    this.task.budget = this.session;
     this.task.computes = true;
   }
 
@@ -194,7 +219,8 @@ export class Context {
   }
 
   /** Queues a read. The returned function gives the values, once the command's steps have run. */
-  read(handle: Handle, encoding: Encoding): () => TensorOutput {
+  read(given: Handle, encoding: Encoding): () => TensorOutput {
+    const handle = this.#readable(given);
     this.checkEncoding(encoding);
     if (handle.device instanceof Trace) {
       const message =
@@ -233,7 +259,10 @@ export class Context {
   checkShapes(handles: readonly (Handle | undefined)[], subject: string, check: () => void): void {
     const areKnown = (): boolean => handles.every((handle) => !handle || handle.shape);
     if (areKnown()) return check();
-    this.checkLater(subject, () => (areKnown() ? check() : undefined));
+    this.checkLater(subject, () => {
+      if (areKnown()) return check();
+      if (!this.trace) throw unevenComponents();
+    });
   }
 
   /** Runs `check` once the command's steps have run. */
@@ -292,8 +321,16 @@ export class Context {
 
   /** Brings values to the server, which implies catching up. */
   async fetch(handles: readonly Handle[]): Promise<HostTensor[]> {
-    const steps = handles.map((handle) => new Step(this.task, handle.device, { kind: 'read' }, [handle], []));
+    const steps = handles
+      .map((handle) => this.#readable(handle))
+      .map((handle) => new Step(this.task, handle.device, { kind: 'read' }, [handle], []));
     await this.catchUp();
     return steps.map(({ value }) => value!);
+  }
+
+  #readable(handle: Handle): Handle {
+    return handle instanceof Composite
+      ? plainFor(new EagerEmitter(this.in(undefined), { tapes: [] }), handle, undefined)
+      : handle;
   }
 }

@@ -1,6 +1,6 @@
 /** If, Loop and Scan as ops. Each is a call of a model of one node, whose bodies are the functions that it names. */
 import type { Command } from '../../protocol/commands.js';
-import { invalid, quote, within } from '../../protocol/errors.js';
+import { EagerError, invalid, labelled, quote } from '../../protocol/errors.js';
 import { EagerEmitter } from '../emitter.js';
 import { conditional, loop, scan, type Body } from '../functions/control-flow.js';
 import type { Callable } from '../functions/function.js';
@@ -18,7 +18,7 @@ export function runControlFlow(
   context: Context,
 ): Report<'op'> | Promise<Report<'op'>> {
   const { name } = signature;
-  try {
+  return labelled(name, () => {
     context.compute();
     const attributes = readAttributes(signature, command.attrs ?? {});
     // Only Loop's count and condition may be skipped.
@@ -36,22 +36,24 @@ export function runControlFlow(
         `With ${name === 'If' ? 'these branches' : 'this body'} it takes ${callable.inputs.length + skipped} inputs, not ${given.length}.`,
       );
     }
-    const emitter = new EagerEmitter(context, { device: context.device(command.device) });
+    const emitter = new EagerEmitter(context, { target: context.target(command.device), isCallers: true });
     const report = reporter(command, callable.outputs, context);
-    const inputs = callable.inputs.map((port, position) =>
-      emitter.resident(givenFor(port, operands[position], context)),
-    );
+    const inputs = callable.inputs.map((port, position) => givenFor(port, operands[position], context));
     const results = invoke(callable, name, inputs, emitter);
     return results instanceof Promise ? results.then(report) : report(results);
-  } catch (error) {
-    throw within(name, error);
-  }
+  });
 }
 
 function callableFor(op: string, attributes: Attributes, present: readonly boolean[], context: Context): Callable {
   const bodyOf = (attribute: string): Body => {
     const name = attributes[attribute] as string;
     const body = findFunction(context, name);
+    if (body.model.isPlaced) {
+      throw new EagerError(
+        'UNIMPLEMENTED',
+        `The body ${quote(name)} has an AllReduce, or nodes with devices. Give the device to ${op} itself.`,
+      );
+    }
     const [update] = body.updates;
     if (!update) return { name, body };
     throw invalid(

@@ -1,5 +1,5 @@
 import type { Command } from '../../protocol/commands.js';
-import { invalid, quote, within } from '../../protocol/errors.js';
+import { invalid, labelled, quote } from '../../protocol/errors.js';
 import { maximumNameLength } from '../../protocol/limits.js';
 import { decodeBase64, jsonLengthOf, slicePayload } from '../../protocol/tensor-json.js';
 import type { HostTensor } from '../../protocol/tensor.js';
@@ -76,12 +76,8 @@ export const functionHandlers: Handlers<Types> = {
     }),
 };
 
-async function about<Result>({ type, name }: Command<Types>, handle: () => Promise<Result>): Promise<Result> {
-  try {
-    return await handle();
-  } catch (error) {
-    throw within(`${type} ${quote(name)}`, error);
-  }
+function about<Result>({ type, name }: Command<Types>, handle: () => Result): Result {
+  return labelled(`${type} ${quote(name)}`, handle);
 }
 
 /** Bytes of the function's own, since it keeps them. A file is read only after the commands that may write it. */

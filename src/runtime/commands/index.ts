@@ -2,6 +2,7 @@ import type { Command, CommandType } from '../../protocol/commands.js';
 import { assignmentHandlers } from './assignments.js';
 import { callHandlers } from './call.js';
 import type { Context, Handler, Handlers, Report } from './context.js';
+import { deviceHandlers } from './devices.js';
 import { executorHandlers } from './executors.js';
 import { functionHandlers } from './functions.js';
 import { opHandlers } from './op.js';
@@ -15,6 +16,7 @@ import { variableHandlers } from './variables.js';
 const handlers: Handlers<CommandType> = {
   ...tensorHandlers,
   ...opHandlers,
+  ...deviceHandlers,
   ...executorHandlers,
   ...variableHandlers,
   ...assignmentHandlers,

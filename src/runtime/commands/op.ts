@@ -1,4 +1,4 @@
-import { within } from '../../protocol/errors.js';
+import { labelled, within } from '../../protocol/errors.js';
 import { EagerEmitter } from '../emitter.js';
 import { label } from '../ops/operands.js';
 import { parameterAt, signatureOf } from '../ops/signatures.js';
@@ -12,10 +12,10 @@ export const opHandlers: Handlers<'op'> = {
   op(command, context) {
     const signature = signatureOf(command.op, command.opset ?? undefined);
     if (isControlFlow(signature)) return runControlFlow(signature, command, context);
-    try {
+    return labelled(signature.name, () => {
       checkSupported(signature);
       context.compute();
-      const emitter = new EagerEmitter(context, { device: context.device(command.device) });
+      const emitter = new EagerEmitter(context, { target: context.target(command.device), isCallers: true });
       const given = command.inputs ?? [];
       const operands = given.map((operand, position) => {
         try {
@@ -24,9 +24,9 @@ export const opHandlers: Handlers<'op'> = {
           throw parameterAt(signature.inputs, position) ? within(label(signature, position), error) : error;
         }
       });
-      return deliver(command, emitter.apply(signature, operands, command.attrs ?? {}, command.outputs, given), context);
-    } catch (error) {
-      throw within(signature.name, error);
-    }
+      return emitter.attempt(() =>
+        deliver(command, emitter.apply(signature, operands, command.attrs ?? {}, command.outputs, given), context),
+      );
+    });
   },
 };

@@ -54,9 +54,11 @@ async function step(command: Command<'optimizer.step'>, context: Context, emitte
       for (const [position, parameter] of parameters.entries())
         checkShapes(parameter, values[position]!, optimizer.slots, context);
       const updates = await emitter.evaluate(() => {
+        emitter.target = undefined;
         const given = parameters.map(({ gradient }) => widened(emitter.term(gradient)));
         const gradients = command.clipNorm ? clipByNorm(given, command.clipNorm) : given;
         return parameters.flatMap(({ variable, state }, position) => {
+          emitter.target = context.targetOf(variable.summary);
           const [stored, ...kept] = values[position]!.map((value) => emitter.term(value));
           const weight = widened(stored!);
           const slots = variable.declared?.[0] === null ? kept.map((slot) => withRowsOf(weight, slot)) : kept;
@@ -103,7 +105,9 @@ function parametersOf(
     const given = gradients[position];
     if (given == null) return [];
     const gradient = givenAs(context, given, variable.dtype, `The gradient for ${quote(name)}`);
-    return { name, variable, gradient: emitter.resident(gradient), state: [] };
+    const target = context.targetOf(variable.summary);
+    if (target) context.session.placement.admit(gradient, target, `The gradient for ${quote(name)}`);
+    return { name, variable, gradient: emitter.on(target).resident(gradient), state: [] };
   });
 }
 
@@ -180,10 +184,10 @@ async function stateOf(
         registry.create(name, declared!, { dtype, shape, data: new storage[dtype](elementCount(shape)) });
       state = new SharedVariable(value, variable.device);
     } else {
-      const emitter = new EagerEmitter(context, { tapes: [], subject });
+      const emitter = new EagerEmitter(context, { target: context.targetOf(variable.summary), tapes: [], subject });
       const weight = emitter.term(context.hold(variable.read()));
       const zeros = await emitter.evaluate(() => weight.constant(0, dtype).expand(shapeFor(weight.fixedShape)));
-      state = new PrivateVariable(handleOf(zeros), declared);
+      state = new PrivateVariable(emitter.beside(handleOf(zeros), variable.summary), declared);
     }
     // If the step fails, its state must go too, on an asynchronous executor as well.
     names.bind({ record: (change) => task.recordEffect(change) }, name, state, true);

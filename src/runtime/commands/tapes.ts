@@ -8,6 +8,7 @@ import { EagerEmitter, handleOf } from '../emitter.js';
 import { Handle } from '../handle.js';
 import { mayMatch } from '../ops/sizes.js';
 import type { Term } from '../ops/term.js';
+import { Composite } from '../placement/composite.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers, Report } from './context.js';
 import { givenAs } from './given.js';
@@ -41,9 +42,10 @@ export const tapeHandlers: Handlers<'tape.start' | 'tape.watch' | 'tape.stop' | 
 
 function watch(tape: Tape, names: readonly string[], context: Context): () => Result<'tape.watch'> {
   for (const name of names) {
-    const handle = context.tensor(name);
-    if (context.names.find(name) instanceof Variable) tape.retain(handle);
-    if (tape.watch(handle)) context.task.record({ commit() {}, undo: () => tape.unwatch(handle) });
+    for (const handle of context.componentsOf(context.tensor(name))) {
+      if (context.names.find(name) instanceof Variable) tape.retain(handle);
+      if (tape.watch(handle)) context.task.record({ commit() {}, undo: () => tape.unwatch(handle) });
+    }
   }
   return () => ({});
 }
@@ -66,44 +68,81 @@ async function gradient(command: Command<'tape.gradient'>, context: Context): Pr
   stop(tape, context);
 
   const reads = tape.variableReads();
-  const sources = command.sources.map((name) => {
-    const resource = names.find(name);
-    if (resource instanceof Variable) return reads.get(resource.identity) ?? [];
-    const followed = tape.find(context.tensor(name));
-    if (followed || !command.requireWatched) return followed ? [followed] : [];
-    throw invalid(`The tape never watched the source ${quote(name)}. Watch it before it is used. It must be a float.`);
-  });
-  const pass = new BackwardPass(tape, sources.flat(), targets.map((target) => tape.find(target)).filter(isPresent));
+  const sources = command.sources.map((name) => readsOf(name, tape, reads, command.requireWatched, context));
+  const ends = targets.flatMap((target) => context.componentsOf(target)).map((handle) => tape.find(handle));
+  const pass = new BackwardPass(tape, sources.flat(2), ends.filter(isPresent));
 
   const emitter = new EagerEmitter(context, { subject: 'tape.gradient' });
   const seeds: Seed[] = [];
-  for (const [position, handle] of targets.entries()) {
-    const [target, given] = [tape.find(handle), command.outputGradients?.[position]];
-    if (given == null && !(target && pass.connects(target))) continue;
-    const cotangent = await seedFor(emitter, context, command.targets[position]!, handle, given);
-    if (target) seeds.push({ target, cotangent });
+  for (const [position, whole] of targets.entries()) {
+    const [name, given] = [command.targets[position]!, command.outputGradients?.[position]];
+    for (const [component, handle] of context.componentsOf(whole).entries()) {
+      const target = tape.find(handle);
+      if (given == null && !(target && pass.connects(target))) continue;
+      emitter.target = context.targetOf(handle);
+      const cotangent = await seedFor(emitter, name, whole, component, given);
+      if (target) seeds.push({ target, cotangent });
+    }
   }
   const cotangents = await pass.run(emitter, seeds);
 
-  const delivered = new Set<Handle>();
-  const gradients: (Handle | null)[] = [];
-  for (const [position, values] of sources.entries()) {
-    const source = command.sources[position]!;
+  // A rule may pass one cotangent on to several inputs, or pass on the caller's own.
+  const taken = new Set(seeds.map(({ cotangent }) => handleOf(cotangent)));
+  const gradientOf = async (source: string, values: readonly Followed[], component: number): Promise<Handle> => {
     const parts = values.map((value) => cotangents.get(value)).filter(isPresent);
-    if (parts.length === 0 && command.unconnected !== 'zeros' && !values.some((value) => pass.connects(value))) {
+    const like = parts.length > 0 ? values[0]!.handle : context.componentsOf(context.tensor(source))[component]!;
+    emitter.target = context.targetOf(like);
+    const total = await emitter.evaluate(() =>
+      parts.length > 0 ? sumOfReads(source, parts) : filledLike(emitter.term(like), 0),
+    );
+    const placed = emitter.beside(handleOf(total), like);
+    return taken.size === taken.add(placed).size ? emitter.fresh(placed) : placed;
+  };
+
+  const gradients: (Handle | null)[] = [];
+  for (const [position, ofComponents] of sources.entries()) {
+    const source = command.sources[position]!;
+    if (
+      command.unconnected !== 'zeros' &&
+      !ofComponents.flat().some((value) => cotangents.has(value) || pass.connects(value))
+    ) {
       gradients.push(null);
       continue;
     }
-    const like = parts.length === 0 ? emitter.term(context.tensor(source)) : undefined;
-    const total = handleOf(await emitter.evaluate(() => (like ? filledLike(like, 0) : sumOfReads(source, parts))));
-    // A rule may pass one cotangent on to several inputs, or pass on the caller's own.
-    const isOwn = !delivered.has(total) && !seeds.some(({ cotangent }) => handleOf(cotangent) === total);
-    delivered.add(total);
-    gradients.push(isOwn ? total : emitter.fresh(total));
+    const components: Handle[] = [];
+    for (const [component, values] of ofComponents.entries())
+      components.push(await gradientOf(source, values, component));
+    const whole = compositeNamed(source, context);
+    gradients.push(whole ? context.hold(whole.with(components)) : components[0]!);
   }
 
   if (!tape.persistent) names.unbind(task, command.tape);
   return deliver(command, gradients, context);
+}
+
+/** For each component of a source, the values of it that the tape has followed. */
+function readsOf(
+  name: string,
+  tape: Tape,
+  reads: ReadonlyMap<object, Followed[]>,
+  mustBeWatched: boolean | null | undefined,
+  context: Context,
+): Followed[][] {
+  const resource = context.names.find(name);
+  if (resource instanceof Variable) {
+    const { length } = compositeNamed(name, context)?.components ?? [resource];
+    return Array.from({ length }, (_, component) => reads.get(resource.identityOf(component)) ?? []);
+  }
+  const found = context.componentsOf(context.tensor(name)).map((handle) => [tape.find(handle)].filter(isPresent));
+  if (found.flat().length > 0 || !mustBeWatched) return found;
+  throw invalid(`The tape never watched the source ${quote(name)}. Watch it before it is used. It must be a float.`);
+}
+
+/** A source's value, if that is made of components. Its gradient then is too. */
+function compositeNamed(name: string, { names, trace }: Context): Composite | undefined {
+  const resource = names.find(name);
+  const value = resource instanceof Variable ? resource.summary : resource;
+  return value instanceof Composite && !trace ? value : undefined;
 }
 
 function isPresent<Item extends Followed | Term>(item: Item | undefined): item is Item {
@@ -131,18 +170,25 @@ function sumOfReads(source: string, parts: readonly Term[]): Term {
   });
 }
 
+/** An output gradient has a component for each of its target's, or else serves for all of them. */
 function seedFor(
   emitter: EagerEmitter,
-  context: Context,
   name: string,
-  handle: Handle,
+  whole: Handle,
+  component: number,
   given: Operand | null | undefined,
 ): Promise<Term> {
-  const target = emitter.term(handle);
+  const { context } = emitter;
+  const components = context.componentsOf(whole);
+  const target = emitter.term(components[component]!);
   if (given == null) return emitter.evaluate(() => filledLike(target, 1));
 
   const subject = `The output gradient for ${quote(name)}`;
-  const seed = emitter.term(emitter.resident(givenAs(context, given, handle.dtype, subject)));
+  const seeds = context.componentsOf(emitter.resident(givenAs(context, given, whole.dtype, subject)));
+  if (seeds.length > 1 && seeds.length !== components.length) {
+    throw invalid(`${subject} has ${seeds.length} components, but must have ${components.length}.`);
+  }
+  const seed = emitter.term(seeds[component] ?? seeds[0]!);
   return emitter.evaluate(() => {
     if (mayMatch(seed.shape, target.shape)) return seed;
     if (typeof given === 'number' && target.size === 1) return seed.reshape(target.shape);

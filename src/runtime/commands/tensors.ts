@@ -1,16 +1,18 @@
+import type { Result } from '../../protocol/commands.js';
 import { dtypes, type Dtype } from '../../protocol/dtypes.js';
-import { invalid, quote, within } from '../../protocol/errors.js';
+import { invalid, labelled, quote } from '../../protocol/errors.js';
 import type { HandleOutput, Operand } from '../../protocol/schemas.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { EagerEmitter } from '../emitter.js';
 import { publicShape } from '../functions/symbols.js';
-import type { Handle, Summary } from '../handle.js';
+import { Handle, type Summary } from '../handle.js';
 import { isBare, tensorFromBare } from '../ops/operands.js';
+import { Composite } from '../placement/composite.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
 
-export function describeHandle(name: string | undefined, { dtype, shape, dimensions, device }: Summary): HandleOutput {
-  return { name, dtype, shape: shape ?? publicShape(dimensions), device: device.name };
+export function describeHandle(name: string | undefined, { dtype, shape, dimensions, place }: Summary): HandleOutput {
+  return { name, dtype, shape: shape ?? publicShape(dimensions), device: place.name };
 }
 
 export function valueOf(context: Context, operand: Operand, dtype: Dtype | null | undefined): Handle | HostTensor {
@@ -20,20 +22,37 @@ export function valueOf(context: Context, operand: Operand, dtype: Dtype | null 
   return value;
 }
 
+export function keep(
+  name: string,
+  handle: Handle,
+  replace: boolean | null | undefined,
+  context: Context,
+): () => HandleOutput {
+  context.names.bind(context.task, name, handle.claim(), replace);
+  return () => describeHandle(name, handle);
+}
+
+/** Where a tensor's bytes really are. */
+function whereabouts(summary: Summary, { session }: Context): Pick<Result<'describe'>, 'backingDevice' | 'components'> {
+  const backingOf = (each: Summary): string =>
+    (each instanceof Handle && each.inHostMemory ? session.placement.cpu : each.place).name;
+  if (!(summary instanceof Composite)) return { backingDevice: backingOf(summary) };
+  const components = summary.components.map((each) => ({
+    device: each.place.name,
+    backingDevice: backingOf(each),
+    byteLength: each.byteLength,
+  }));
+  return { backingDevice: components.length === 1 ? components[0]!.backingDevice : summary.place.name, components };
+}
+
 export const tensorHandlers: Handlers<'put' | 'read' | 'describe' | 'release'> = {
-  put({ name, value: operand, dtype, device: deviceName, replace }, context) {
-    let handle: Handle;
-    try {
+  put: ({ name, value: operand, dtype, device, replace }, context) =>
+    labelled(`put ${quote(name)}`, () => {
       context.compute();
-      const device = context.device(deviceName);
+      const emitter = new EagerEmitter(context, { target: context.target(device) });
       const value = valueOf(context, operand, dtype);
-      handle = new EagerEmitter(context, { device }).fresh(value);
-    } catch (error) {
-      throw within(`put ${quote(name)}`, error);
-    }
-    context.names.bind(context.task, name, handle.claim(), replace);
-    return () => describeHandle(name, handle);
-  },
+      return emitter.attempt(() => keep(name, emitter.fresh(value), replace, context));
+    }),
 
   read: ({ name, encoding }, context) => context.read(context.tensor(name), encoding ?? 'data'),
 
@@ -43,7 +62,7 @@ export const tensorHandlers: Handlers<'put' | 'read' | 'describe' | 'release'> =
     if (context.trace) context.task.waits = true;
     return () => ({
       ...describeHandle(name, handle),
-      backingDevice: handle.device.name,
+      ...whereabouts(handle, context),
       byteLength: handle.byteLength,
       state: handle.state,
       error: handle.failure?.toBody(),

@@ -24,7 +24,9 @@ export const variableHandlers: Handlers<'variable.create'> = {
         );
       context.names.checkFree(name, replace);
       const [variable, created] =
-        shared == null ? [createPrivate(command, context, subject), true] : await attach(shared, command, context);
+        shared == null
+          ? [await createPrivate(command, context, subject), true]
+          : await attach(shared, command, context);
       context.names.bind(context.task, name, variable, replace);
       const { summary } = variable;
       return () => ({ ...describeHandle(name, summary), created });
@@ -39,14 +41,15 @@ function checkFirstValue(shape: Shape, declared: DeclaredShape | null | undefine
   throw invalid(`"shape" is ${formatDeclared(declared)}, but the value has the shape ${formatShape(shape)}.`);
 }
 
-function createPrivate(
+async function createPrivate(
   { value: operand, dtype, shape, device }: Command<'variable.create'>,
   context: Context,
   subject: string,
-): Variable {
+): Promise<Variable> {
   if (operand == null) throw invalid('It needs a "value", or the "shared" name of a variable to attach to.');
-  const emitter = new EagerEmitter(context, { device: context.device(device), tapes: [], subject });
-  const first = emitter.fresh(shaped(valueOf(context, operand, dtype), operand, shape));
+  const emitter = new EagerEmitter(context, { target: context.target(device), tapes: [], subject });
+  const value = shaped(valueOf(context, operand, dtype), operand, shape);
+  const first = await emitter.evaluate(() => emitter.fresh(value));
   context.checkShapes([first], subject, () => checkFirstValue(first.shape!, shape));
   return new PrivateVariable(first, shape ?? undefined);
 }

@@ -1,28 +1,25 @@
-import { EagerError, quote } from '../../protocol/errors.js';
-import type { Device } from './device.js';
+/** Device names: `/job:J/replica:R/task:T/device:TYPE:N`, of which any part may be left out or be `*`. */
 
 export const localTask = '/job:localhost/replica:0/task:0';
 
 const pattern =
   /^(?:\/job:(?<job>[\w-]+|\*))?(?:\/replica:(?<replica>\d+|\*))?(?:\/task:(?<task>\d+|\*))?(?:\/(?:device:)?(?!(?:job|replica|task):)(?<type>[a-z]\w*|\*)(?::(?<index>\d+|\*))?)?$/i;
 
-function partsOf(name: string): Record<string, string | undefined> | undefined {
-  const parts = pattern.exec(name === '' || name.startsWith('/') ? name : `/${name}`)?.groups;
-  return parts && { ...parts, type: parts.type?.toUpperCase() };
+export type NameParts = Readonly<Partial<Record<'job' | 'replica' | 'task' | 'type' | 'index', string>>>;
+
+/** The parts that a name gives, or undefined if it is malformed. */
+export function partsOf(name: string): NameParts | undefined {
+  const groups = pattern.exec(name === '' || name.startsWith('/') ? name : `/${name}`)?.groups;
+  const given = Object.entries({ ...groups, type: groups?.type?.toUpperCase() });
+  return groups && Object.fromEntries(given.filter(([, value]) => value !== undefined && value !== '*'));
 }
 
-/** The first device that a full or partial name fits. A part that is left out or `*` fits anything. */
-export function findDevice(devices: readonly Device[], name: string): Device {
-  const wanted = partsOf(name);
-  const fits = (device: Device): boolean => {
-    const actual = partsOf(device.name)!;
-    return Object.entries(wanted!).every(
-      ([part, value]) => value === undefined || value === '*' || value === actual[part],
-    );
-  };
-  const found = wanted && devices.find(fits);
-  if (found) return found;
-  const problem = wanted ? `There is no device ${quote(name)}.` : `${quote(name)} is not a device name.`;
-  const message = `${problem} The devices are ${devices.map((device) => device.name).join(', ')}.`;
-  throw new EagerError('INVALID_ARGUMENT', message, { reason: 'DEVICE_UNKNOWN' });
+export function fits(wanted: NameParts, name: string): boolean {
+  const actual = partsOf(name)!;
+  return Object.entries(wanted).every(([part, value]) => value === actual[part as keyof NameParts]);
+}
+
+export function fullName(parts: NameParts): string {
+  const { job, replica, task, type, index } = { ...partsOf(localTask), ...parts };
+  return `/job:${job}/replica:${replica}/task:${task}/device:${type}:${index}`;
 }

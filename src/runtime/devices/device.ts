@@ -2,13 +2,15 @@ import type { EagerError } from '../../protocol/errors.js';
 import type { HostTensor, Shape } from '../../protocol/tensor.js';
 import type { Inferred } from '../engine/wire.js';
 import type { Model } from '../functions/model.js';
+import type { Notes } from '../functions/notes.js';
 import type { Graph } from '../ops/graph.js';
 import type { SharedValue } from '../variables/shared.js';
 
 export type Work =
   | { kind: 'put'; value: HostTensor }
-  | { kind: 'run'; graph: Graph }
-  | { kind: 'call'; model: Model }
+  /** Only a trace is given `notes`, which it puts on the nodes. */
+  | { kind: 'run'; graph: Graph; notes?: Notes }
+  | { kind: 'call'; model: Model; notes?: Notes }
   | { kind: 'read' }
   | Question;
 
@@ -55,11 +57,15 @@ export interface Incarnation {
   failure?: EagerError;
 }
 
-/** Holds tensors by id, and runs graphs on them. */
-export interface Device {
+/** Whatever a tensor can be said to be on. */
+export interface Place {
   /** The full name, as in `/job:localhost/replica:0/task:0/device:CPU:0`. */
   readonly name: string;
   readonly type: string;
+}
+
+/** Holds tensors by id, and runs graphs on them. */
+export interface Device extends Place {
   readonly incarnation: Incarnation;
   /**
    * Steps in one lane run in order, so one may use the outputs of another that has not finished. Lanes take turns.

@@ -69,6 +69,7 @@ export async function cut(
       ),
       input: chosen.map(portToProto),
       output: outputs.map(portToProto),
+      valueInfo: [...model.graph.valueInfo, ...model.graph.output],
     }),
   );
 

@@ -11,12 +11,13 @@ import { EagerEmitter, handleOf } from '../emitter.js';
 import type { Handle } from '../handle.js';
 import { valuesRead } from '../onnx/graphs.js';
 import { attributesFromProto } from '../onnx/protos.js';
-import { operators, parameterAt, type Signature } from '../ops/signatures.js';
+import { allReduce, operators, parameterAt, type Signature } from '../ops/signatures.js';
 import { isStructuralInput } from '../ops/traits.js';
 import { Branches } from './branches.js';
-import { barrierKey, type Named } from './graph-builder.js';
+import type { Named } from './graph-builder.js';
 import { inlineModel, type Scope } from './inline.js';
-import { describeNode, noteOn, type Derived, type Model } from './model.js';
+import { describeNode, type Derived, type Model } from './model.js';
+import { notesOn } from './notes.js';
 import { Renumbering } from './symbols.js';
 import { Trace } from './trace.js';
 
@@ -128,22 +129,25 @@ async function record(context: Context, model: Model, inputs: readonly Handle[],
 
   const visit = (node: NodeProto, scope: Scope): void => {
     const read = valuesRead(node).map((name) => handleIn(scope, name));
-    if (!tape.follows(read) || noteOn(node, barrierKey) !== undefined) return;
+    const { barrier, device, allReduce: reduction } = notesOn(node);
+    if (!tape.follows(read) || barrier) return;
+    const target = context.target(device);
     const [operands, outputs] = [node.input, node.output].map((names) =>
       names.map((name) => (name ? handleIn(scope, name) : null)),
     );
-    const signature = signatureWithRule(node);
+    const signature = reduction ? allReduce : signatureWithRule(node);
     if (signature) {
       const count = operands!.findLastIndex(Boolean) + 1;
       return tape.record({
         signature,
-        attributes: attributesFromProto(node),
+        attributes: reduction ? { reduction } : attributesFromProto(node),
+        target,
         inputs: operands!.slice(0, count),
         outputs: outputs!,
       });
     }
     const callee = node.opType === 'If' ? new Branches(node, outputs!) : withoutGradient(node);
-    tape.record({ callee, inputs: read, outputs: outputs! });
+    tape.record({ callee, inputs: read, outputs: outputs!, target });
   };
   const values = inputs.map((input) => trace.find(input)!);
   const { scope } = await inlineModel(trace.builder, model, values, { visit });

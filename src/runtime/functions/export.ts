@@ -1,7 +1,7 @@
 /** Makes a self-contained ONNX model of a function. */
 import type { GraphProto } from 'onnx-buf';
 import { onnxTypeNumbers } from '../../protocol/dtypes.js';
-import { exhausted, invalid } from '../../protocol/errors.js';
+import { EagerError, exhausted, invalid } from '../../protocol/errors.js';
 import { maximumWeightBytes } from '../../protocol/limits.js';
 import { byteLengthOf } from '../../protocol/tensor.js';
 import type { Context } from '../commands/context.js';
@@ -11,6 +11,7 @@ import { attributeToProto, encodeProto, nodeProto, tensorToProto } from '../onnx
 import { tensorFromBare } from '../ops/operands.js';
 import type { GraphFunction } from './function.js';
 import { valueOf } from './invoke.js';
+import { notesOn, unplaced } from './notes.js';
 
 /** Variables become constants, with their values at this point. A model has no state, so assignments are left out. */
 export async function exportFunction(exported: GraphFunction, caller: Context): Promise<Uint8Array> {
@@ -33,7 +34,10 @@ export async function exportFunction(exported: GraphFunction, caller: Context): 
       ...values.map((value, position) => tensorToProto(value, hidden[position]!)),
     ],
   });
-  return encodeProto(changed(model.proto, { graph: pruned(draws ? drawingKey(graph, hidden.at(-1)!) : graph) }));
+  const whole = pruned(draws ? drawingKey(graph, hidden.at(-1)!) : graph);
+  if (whole.node.some((node) => notesOn(node).allReduce))
+    throw new EagerError('UNIMPLEMENTED', 'ONNX has no AllReduce.');
+  return encodeProto(changed(model.proto, { graph: unplaced(whole) }));
 }
 
 const keyBits = 52;

@@ -22,14 +22,11 @@ import { changed } from '../onnx/messages.js';
 import { attributesFromProto, modelOf, nodeProto, tensorFromProto, tensorInfo, tensorToProto } from '../onnx/protos.js';
 import { opsetsFor } from '../onnx/upgrade.js';
 import { addMended } from './mends.js';
-import { Model, noteOn, tensorBytesOf } from './model.js';
+import { Model, tensorBytesOf } from './model.js';
+import { isPlaced, noted, notesOn, type Barrier, type Notes } from './notes.js';
 import { probe } from './probe.js';
 import { publicShape } from './symbols.js';
 import { smallElements, type Facts, type Traced } from './traced.js';
-
-/** The key of a note on an Identity node through which no gradient passes. */
-export const barrierKey = 'eagerd.stop_gradient';
-export type Barrier = 'asked' | 'assigned';
 
 export type Named = readonly [name: string, value: Traced];
 
@@ -40,6 +37,7 @@ export class GraphBuilder {
   readonly freshName = namer();
   readonly #freshNodeName = namer();
   readonly #nodes: NodeProto[] = [];
+  readonly #values: Traced[] = [];
   readonly #weights: TensorProto[] = [];
   /** By what decides them: a hash, or the very bytes of a large weight. */
   readonly #known = new Map<unknown, readonly (Traced | undefined)[]>();
@@ -76,7 +74,7 @@ export class GraphBuilder {
 
   /** The same value, as one that a gradient takes for a constant. */
   async barrier(value: Traced, kind: Barrier): Promise<Traced> {
-    const node = nodeProto('Identity', ['value'], [value.name], { metadataProps: [{ key: barrierKey, value: kind }] });
+    const node = noted(nodeProto('Identity', ['value'], [value.name]), { ...placeOf(value), barrier: kind });
     return (await this.add(node, new Map([['value', value]])))[0]!;
   }
 
@@ -129,7 +127,12 @@ export class GraphBuilder {
     const results = outputs.map(([wish, value]): Traced => {
       const own = value.producer && !names.has(value.name) ? value : { ...value, name: this.freshName(wish) };
       if (own !== value)
-        copies.push(nodeProto('Identity', [value.name], [own.name], { name: this.#freshNodeName('Identity') }));
+        copies.push(
+          noted(
+            nodeProto('Identity', [value.name], [own.name], { name: this.#freshNodeName('Identity') }),
+            placeOf(value),
+          ),
+        );
       claim([wish, own]);
       return own;
     });
@@ -143,6 +146,8 @@ export class GraphBuilder {
         initializer: this.#weights,
         input: inputs.map(([, value]) => declare(value)),
         output: results.map(declare),
+        // Where it runs in segments, any value may be an input of one.
+        valueInfo: this.#nodes.some(isPlaced) ? this.#values.filter(({ elementType }) => elementType).map(declare) : [],
       }),
     );
     const renamed = renameGraph(graph, (old) => names.get(old) ?? names.set(old, fresh(old)).get(old)!);
@@ -161,14 +166,22 @@ export class GraphBuilder {
   #append(node: NodeProto, inputs: readonly Traced[], facts: readonly Facts[]): (Traced | undefined)[] {
     this.#nodes.push(node);
     let next = 0;
-    return node.output.map((name) => (name ? { ...facts[next++]!, name, producer: { node, inputs } } : undefined));
+    const outputs = node.output.map((name) =>
+      name ? { ...facts[next++]!, name, producer: { node, inputs } } : undefined,
+    );
+    for (const output of outputs) if (output) this.#values.push(output);
+    return outputs;
   }
 }
 
+function placeOf({ producer }: Traced): Notes {
+  return { device: producer && notesOn(producer.node).device };
+}
+
 function changesNothing(node: NodeProto, input: Traced | undefined): boolean {
-  if (node.domain !== '') return false;
+  if (node.domain !== '' || notesOn(node).allReduce || (isPlaced(node) && !input?.sizes)) return false;
   if (node.opType === 'Cast') return attributesFromProto(node).to === input!.elementType;
-  return node.opType === 'Identity' && noteOn(node, barrierKey) === undefined;
+  return node.opType === 'Identity' && !notesOn(node).barrier;
 }
 
 function contentOf({ data }: HostTensor): string {
@@ -184,7 +197,7 @@ function keyOf(node: NodeProto, read: ReadonlyMap<string, Traced>): unknown {
   const essence = nodeProto(node.opType, input, output, {
     domain: node.domain,
     attribute: node.attribute,
-    docString: noteOn(node, barrierKey),
+    metadataProps: noted(node, { origin: undefined }).metadataProps,
   });
   return createHash('sha256').update(toBinary(NodeProtoSchema, essence)).digest('base64');
 }

@@ -19,6 +19,7 @@ import { GraphBuilder, type Named } from './graph-builder.js';
 import { infer } from './inference.js';
 import { inlineModel, inlineOperation, type Scope } from './inline.js';
 import { atNode, describeNode, Model } from './model.js';
+import { unplaced } from './notes.js';
 import { withSymbols } from './symbols.js';
 import { withTrainableInputs } from './trainable.js';
 
@@ -36,7 +37,8 @@ export async function importFunction(
   { readExternal, training }: ImportOptions = {},
 ): Promise<GraphFunction> {
   const device = context.session.devices[0];
-  const { proto, unchanged } = await context.waitFor(readModel(bytes, readExternal));
+  const { proto: read, unchanged } = await context.waitFor(readModel(bytes, readExternal));
+  const proto = changed(read, { graph: unplaced(read.graph!) });
   const inputCount = proto.graph!.input.length;
   const trained = training && withTrainableInputs(proto.graph!, training.patterns);
   const draws = proto.graph!.node.some(isRandomNode);
@@ -120,7 +122,7 @@ async function keyed(model: Model, device: Device, draws: Draws): Promise<Model>
       builder,
       graph,
       [...operands, own].filter((value) => value !== undefined),
-      describeNode(node),
+      { origin: describeNode(node) },
     );
     return node.output.map((name) => (name ? made.shift() : undefined));
   };

@@ -9,7 +9,8 @@ import type { Graph } from '../ops/graph.js';
 import { lower } from '../ops/lowering/lower.js';
 import { guardTraced } from './checks.js';
 import type { GraphBuilder } from './graph-builder.js';
-import { describeNode, originKey, type Model } from './model.js';
+import { describeNode, type Model } from './model.js';
+import { noted, notesOn, type Notes } from './notes.js';
 import { freshSymbol } from './symbols.js';
 import { pieceOf } from './pieces.js';
 import type { Traced } from './traced.js';
@@ -18,18 +19,20 @@ import type { Traced } from './traced.js';
 export type Scope = Map<string, Traced>;
 
 export interface InlineHooks {
+  /** For the nodes that have none of their own. */
+  device?: string | undefined;
   /** Gives a node's outputs in place of the builder, if it will. */
   replace?(node: NodeProto, scope: Scope): Promise<readonly (Traced | undefined)[]> | undefined;
   /** Sees each node in its newest form, once its outputs are in scope. */
   visit?(node: NodeProto, scope: Scope): void;
 }
 
-/** Adds an eager op as the engine would run it. Its nodes note `origin`. */
+/** Adds an eager op as the engine would run it. */
 export async function inlineOperation(
   builder: GraphBuilder,
   graph: Graph,
   inputs: readonly Traced[],
-  origin: string,
+  notes: Notes,
 ): Promise<Traced[]> {
   const scope: Scope = new Map(graph.inputs.map(({ name }, position) => [name, inputs[position]!]));
   const { op } = graph.nodes[0]!;
@@ -41,10 +44,9 @@ export async function inlineOperation(
     !name || scope.has(name) ? name : (names.get(name) ?? names.set(name, fresh(op)).get(name)!);
   for (const node of lower(graph).nodes) {
     const { opType, input, output, domain, attribute } = nodeToProto(node);
-    const fields = { name: op, domain, attribute, metadataProps: [{ key: originKey, value: origin }] };
-    const proto = nodeProto(opType, input.map(rename), output.map(rename), fields);
+    const proto = nodeProto(opType, input.map(rename), output.map(rename), { name: op, domain, attribute });
     for (const newest of upgradeNode(proto, new Map([[domain, node.opset]]), () => fresh(op))) {
-      bind(scope, newest.output, await builder.add(newest, scope));
+      bind(scope, newest.output, await builder.add(noted(newest, notes), scope));
     }
   }
   return graph.outputs.map(({ name }) => scope.get(rename(name))!);
@@ -71,7 +73,12 @@ export async function inlineModel(
  * A model relies on its inputs' fixed sizes, and a traced one on sizes of one name being equal. What only a call can
  * tell of that is checked then.
  */
-export async function inlineCall(builder: GraphBuilder, model: Model, operands: readonly Traced[]): Promise<Traced[]> {
+export async function inlineCall(
+  builder: GraphBuilder,
+  model: Model,
+  operands: readonly Traced[],
+  device: string | undefined,
+): Promise<Traced[]> {
   const inputs = [...operands];
   const firstWith = new Map<string, Measure>();
   for (const [position, { name, shape }] of model.inputs.entries()) {
@@ -83,7 +90,7 @@ export async function inlineCall(builder: GraphBuilder, model: Model, operands: 
       else if (model.isTraced) firstWith.set(size as string, { value, axis });
     }
   }
-  return (await inlineModel(builder, model, inputs)).outputs;
+  return (await inlineModel(builder, model, inputs, { device })).outputs;
 }
 
 interface Measure {
@@ -127,7 +134,8 @@ async function addGraph(builder: GraphBuilder, graph: GraphProto, scope: Scope, 
   const splits = new Map(
     graph.node.filter(({ opType }) => opType === 'SplitToSequence').map((node) => [node.output[0], node]),
   );
-  for (const node of graph.node) {
+  for (const given of graph.node) {
+    const node = hooks.device && !notesOn(given).device ? noted(given, { device: hooks.device }) : given;
     const splitting = node.opType === 'SequenceAt' && splits.get(node.input[0]);
     const piece = splitting && pieceOf(splitting, node, scope);
     if (piece) {

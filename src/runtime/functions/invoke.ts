@@ -3,24 +3,24 @@ import { EagerError, invalid, quote } from '../../protocol/errors.js';
 import { formatDimensions, type Dimension, type Port } from '../../protocol/ports.js';
 import { formatShape } from '../../protocol/tensor.js';
 import type { Context } from '../commands/context.js';
+import type { Given } from '../commands/given.js';
 import type { EagerEmitter } from '../emitter.js';
-import type { Handle } from '../handle.js';
+import { Handle, type Dimensions } from '../handle.js';
 import { nodesBehind } from '../onnx/graphs.js';
 import { assignAll, withLocks } from '../variables/update.js';
 import { fits, type Variable } from '../variables/variable.js';
 import { Callee } from './callee.js';
 import { checkKnownSize } from './checks.js';
 import { isVariable, type Callable, type Capture, type VariableCapture } from './function.js';
-import { barrierKey } from './graph-builder.js';
-import { noteOn } from './model.js';
+import { notesOn } from './notes.js';
 import { isUnnamed, publicShape } from './symbols.js';
 import { Trace } from './trace.js';
 
-/** `label` is what errors call the function. Only one that assigns returns a promise. */
+/** `label` is what errors call the function. It gives a promise only if it has to wait. */
 export function invoke(
   callable: Callable,
   label: string,
-  operands: readonly Handle[],
+  operands: readonly Given[],
   emitter: EagerEmitter,
 ): Handle[] | Promise<Handle[]> {
   const { context } = emitter;
@@ -29,7 +29,7 @@ export function invoke(
 
   const variables = updates.map((update) => variableOf(update, context));
   return withLocks(context, variables, async () => {
-    const results = emitCall(callable, label, operands, emitter);
+    const results = await emitCall(callable, label, operands, emitter);
     const values = results.splice(outputs.length);
     for (const [position, value] of values.entries()) {
       context.checkShapes([value], label, () => checkUpdate(updates[position]!, value));
@@ -39,22 +39,35 @@ export function invoke(
   });
 }
 
-function emitCall(callable: Callable, label: string, operands: readonly Handle[], emitter: EagerEmitter): Handle[] {
+function emitCall(
+  callable: Callable,
+  label: string,
+  operands: readonly Given[],
+  emitter: EagerEmitter,
+): Handle[] | Promise<Handle[]> {
   const { context } = emitter;
-  const check = () => checkOperands(callable, operands);
+  const blame = () => mismatchOf(callable, operands);
+  const check = (): void => {
+    const mismatch = blame();
+    if (mismatch) throw mismatch;
+  };
   check();
   checkOutputSizes(callable, operands, context.session.limits.tensorBytes);
   // An operand that is still pending is checked once the call has run, or has failed, perhaps because of it.
-  if (operands.some(({ dimensions }) => !dimensions)) context.checkLater(label, check);
-  const callee = new Callee(callable.model, label, callable.outputs.length, (position) =>
-    whyNoGradient(callable, position),
-  );
-  const explain = (error: EagerError): EagerError =>
-    mismatchOf(callable, operands)?.within(label) ?? callee.explain(error);
-
-  const captured = callable.captures.map((capture) => valueOf(capture, context));
-  return emitter.call(callee, [...operands, ...captured, ...(callable.draws ? [emitter.drawKey()] : [])], explain);
+  if (operands.some((operand) => !dimensionsOf(operand))) context.checkLater(label, check);
+  const callee = new Callee(callable.model, label, {
+    inputNames: callable.inputs.map(({ name }) => name),
+    resultCount: callable.outputs.length,
+    draws: callable.draws,
+    whyNot: (position) => whyNoGradient(callable, position),
+    blame,
+  });
+  const inputs = [...operands, ...callable.captures.map((capture) => valueOf(capture, context))];
+  return emitter.attempt(() => emitter.call(callee, inputs));
 }
+
+const dimensionsOf = (operand: Given): Dimensions | undefined =>
+  operand instanceof Handle ? operand.dimensions : operand.shape;
 
 function variableOf({ resource, name }: VariableCapture, { trace }: Context): Variable {
   return trace?.standIn(resource, name) ?? resource;
@@ -68,15 +81,27 @@ export function valueOf(capture: Capture, context: Context): Handle {
   throw new EagerError('FAILED_PRECONDITION', message);
 }
 
-function checkOperands(callable: Callable, operands: readonly Handle[]): void {
-  const mismatch = mismatchOf(callable, operands);
-  if (mismatch) throw mismatch;
+/** Operands with components are checked component by component. */
+function mismatchOf(callable: Callable, operands: readonly Given[]): EagerError | undefined {
+  const lists = operands.map((operand) => (operand instanceof Handle ? operand.components : [operand]));
+  const count = lists.reduce((most, { length }) => Math.max(most, length), 1);
+  for (let component = 0; component < count; component++) {
+    const mismatch = mismatchAmong(
+      callable,
+      lists.map((list) => dimensionsOf(list[component] ?? list[0]!)),
+    );
+    if (mismatch) return mismatch;
+  }
+  return undefined;
 }
 
-function mismatchOf({ inputs, sizesAreLinked }: Callable, operands: readonly Handle[]): EagerError | undefined {
+function mismatchAmong(
+  { inputs, sizesAreLinked }: Callable,
+  given: readonly (Dimensions | undefined)[],
+): EagerError | undefined {
   const bound = new Map<string, { size: number; by: Port }>();
   for (const [position, port] of inputs.entries()) {
-    const [found, expected] = [operands[position]!.dimensions, port.shape];
+    const [found, expected] = [given[position], port.shape];
     if (!found || !expected) continue;
     const lead = (): string =>
       `The input ${quote(port.name)} has the shape ${formatDimensions(publicShape(found)!)}, but must have ${formatDimensions(expected)}`;
@@ -93,11 +118,11 @@ function mismatchOf({ inputs, sizesAreLinked }: Callable, operands: readonly Han
 }
 
 /** An output's size is often known from the sizes that it shares with the inputs. */
-function checkOutputSizes({ inputs, outputs, model }: Callable, operands: readonly Handle[], limit: number): void {
+function checkOutputSizes({ inputs, outputs, model }: Callable, operands: readonly Given[], limit: number): void {
   if (!model.isTraced) return;
   const sizeOf = (symbol: string): Dimension => {
     const position = inputs.findIndex(({ shape }) => shape?.includes(symbol));
-    return operands[position]?.dimensions?.[inputs[position]!.shape!.indexOf(symbol)] ?? null;
+    return (operands[position] && dimensionsOf(operands[position]))?.[inputs[position]!.shape!.indexOf(symbol)] ?? null;
   };
   for (const { dtype, shape } of outputs) {
     checkKnownSize(
@@ -127,7 +152,7 @@ function whyNoGradient({ model, inputs, outputs, captures, updates }: Callable, 
   const update = updates.find(({ resource }) => resource === captures[position - inputs.length]?.resource);
   if (!update) return undefined;
   const results = model.outputs.slice(0, outputs.length).map(({ name }) => name);
-  const readsAssigned = nodesBehind(model.graph.node, results).some((node) => noteOn(node, barrierKey) === 'assigned');
+  const readsAssigned = nodesBehind(model.graph.node, results).some((node) => notesOn(node).barrier === 'assigned');
   return readsAssigned
     ? `It assigns to ${quote(update.name)} and reads a variable afterwards, so there is none for that.`
     : undefined;

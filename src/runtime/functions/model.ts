@@ -5,6 +5,8 @@ import { isConcrete, type Port } from '../../protocol/ports.js';
 import type { Shape } from '../../protocol/tensor.js';
 import { allNodes, nodesBehind, subgraphsOf, valuesRead } from '../onnx/graphs.js';
 import { encodeProto, portFromProto } from '../onnx/protos.js';
+import { isPlaced, notesOn } from './notes.js';
+import type { Segment } from './segments.js';
 
 /** Something made from a model, such as its backward pass for certain shapes. */
 export interface Derived {
@@ -24,6 +26,9 @@ export class Model {
   /** The outputs' shapes that can be relied on before a run. */
   readonly certainShapes: readonly (Shape | undefined)[];
   readonly weightBytes: number;
+  /** Whether some nodes have devices of their own. It is then run in segments, which are worked out once. */
+  readonly isPlaced: boolean;
+  segments: readonly Segment[] | undefined;
   /** Whatever has compiled it. */
   readonly caches = new Set<{ forget(model: Model): void }>();
   readonly #derived = new LRUCache<string, Derived>({ max: derivedKept, dispose: ({ model }) => model?.unload() });
@@ -38,6 +43,7 @@ export class Model {
     this.inputs = this.graph.input.map((input) => portFromProto(input)!);
     this.outputs = this.graph.output.map((output) => portFromProto(output)!);
     this.certainShapes = this.outputs.map(({ shape }) => (isTraced && isConcrete(shape) ? shape : undefined));
+    this.isPlaced = this.graph.node.some(isPlaced);
     this.weightBytes = weightBytesOf(this.graph);
   }
 
@@ -69,6 +75,7 @@ export class Model {
   unload(): void {
     for (const cache of [...this.caches]) cache.forget(this);
     this.#derived.clear();
+    for (const { work } of this.segments ?? []) if (work instanceof Model) work.unload();
   }
 }
 
@@ -84,16 +91,9 @@ export function atNode(nodes: readonly NodeProto[], error: EagerError): EagerErr
   });
 }
 
-/** The key under which a traced node notes the command that made it. */
-export const originKey = 'eagerd.origin';
-
 export function describeNode(node: NodeProto): string {
-  const origin = noteOn(node, originKey);
+  const { origin } = notesOn(node);
   return `the node ${quote(node.name)} (${node.opType}${origin ? `, made by ${origin.slice(0, 400)}` : ''})`;
-}
-
-export function noteOn({ metadataProps }: NodeProto, wanted: string): string | undefined {
-  return metadataProps.find(({ key }) => key === wanted)?.value;
 }
 
 function weightBytesOf({ initializer, node }: GraphProto): number {

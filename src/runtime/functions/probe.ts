@@ -11,6 +11,7 @@ import { opsetsFor } from '../onnx/upgrade.js';
 import { broadcasting, modular, reductions, selecting, shapePreserving } from '../ops/traits.js';
 import { infer, untyped } from './inference.js';
 import { corrected } from './misinferred.js';
+import { notesOn } from './notes.js';
 import { carriesSizes, measure, refine, SizeCodes } from './size-flow.js';
 import { Renumbering } from './symbols.js';
 import { smallElements, type Facts, type Traced } from './traced.js';
@@ -34,6 +35,7 @@ export async function probe(device: Device, node: NodeProto, inputs: readonly Tr
     node.domain === '' &&
     outputs.length === 1 &&
     foldable.has(node.opType) &&
+    mayMove(node, inputs) &&
     operands.every(
       (operand, position) => !operand || operand.constant || (operand.sizes && carriesSizes(node, position)),
     );
@@ -70,6 +72,12 @@ export async function probe(device: Device, node: NodeProto, inputs: readonly Tr
       dimensions: isFinal || !dtypeOfOnnxNumber(elementType) ? dimensions : refine(node, operands, dimensions),
     };
   });
+}
+
+/** Sizes are worked out here wherever their nodes sit. Other work stays on its device. */
+function mayMove(node: NodeProto, inputs: readonly Traced[]): boolean {
+  const { device, allReduce } = notesOn(node);
+  return !allReduce && !(device && inputs.some(({ constant }) => constant && isFloat(constant.dtype)));
 }
 
 /** The type of a sequence or a map is not known here, so the nodes that make one come along. */

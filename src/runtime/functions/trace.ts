@@ -14,8 +14,9 @@ import type { Session } from '../session.js';
 import type { Step, Task } from '../task.js';
 import type { Variable } from '../variables/variable.js';
 import { checkKnownSize } from './checks.js';
-import { GraphBuilder, type Barrier, type Named } from './graph-builder.js';
+import { GraphBuilder, type Named } from './graph-builder.js';
 import { inlineCall, inlineOperation } from './inline.js';
+import type { Barrier } from './notes.js';
 import { StandIn } from './stand-in.js';
 import { unknownInTrace, withSymbols } from './symbols.js';
 import type { Traced } from './traced.js';
@@ -157,9 +158,9 @@ export class Trace implements Device {
         guardStrings([work.value]);
         return made([this.builder.constant(copyOf(work.value))]);
       case 'run':
-        return made(await inlineOperation(this.builder, work.graph, values, originOf(task)));
+        return made(await inlineOperation(this.builder, work.graph, values, { ...work.notes, origin: originOf(task) }));
       case 'call':
-        return made(await inlineCall(this.builder, work.model, values));
+        return made(await inlineCall(this.builder, work.model, values, work.notes?.device));
       default:
         if (values[0]!.constant) return { value: values[0]!.constant };
         throw unknownInTrace('the values of a list of axes or sizes');

@@ -11,8 +11,7 @@ import { portToProto, tensorFromProto } from '../onnx/protos.js';
 import { parameterAt } from '../ops/signatures.js';
 import { isSetting } from '../ops/traits.js';
 import { signatureWithRule } from './derivative.js';
-import { barrierKey } from './graph-builder.js';
-import { noteOn } from './model.js';
+import { notesOn } from './notes.js';
 import { pytorchConstants } from './pytorch-constants.js';
 
 /** The graph takes the chosen weights as its last inputs. */
@@ -56,7 +55,7 @@ function withoutAliases(graph: GraphProto): GraphProto {
   const outputs = new Set(graph.output.map(({ name }) => name));
   const node = graph.node.filter((candidate) => {
     const [source, name] = [weights.get(candidate.input[0]!), candidate.output[0]!];
-    if (candidate.opType !== 'Identity' || !source || outputs.has(name) || noteOn(candidate, barrierKey)) return true;
+    if (candidate.opType !== 'Identity' || !source || outputs.has(name) || notesOn(candidate).barrier) return true;
     weights.set(name, changed(source, { name }));
     return false;
   });
@@ -71,7 +70,7 @@ function isSettingOf(node: NodeProto, position: number): boolean {
 /** Adds each value that a gradient reaches from those that are in the set. */
 function followGradients({ node: nodes }: GraphProto, reached: Set<string>): void {
   for (const node of nodes.toReversed()) {
-    if (!node.output.some((name) => reached.has(name)) || noteOn(node, barrierKey)) continue;
+    if (!node.output.some((name) => reached.has(name)) || notesOn(node).barrier) continue;
     for (const branch of node.opType === 'If' ? subgraphsOf(node) : []) {
       for (const [position, { name }] of branch.output.entries())
         if (reached.has(node.output[position]!)) reached.add(name);

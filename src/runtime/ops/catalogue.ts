@@ -4,7 +4,6 @@ import type { OperatorDescription } from '../../protocol/operators.js';
 import { rules } from '../autodiff/rules/index.js';
 import {
   defaultOpset,
-  kernelSignature,
   operators,
   signatureOf,
   stopGradient,
@@ -39,7 +38,7 @@ function gradientKind(signature: Signature): OperatorDescription['gradient'] {
 }
 
 function describe(signature: Signature): OperatorDescription {
-  const working = workingDtypes(kernelSignature(signature));
+  const working = signature.domain === 'eagerd' ? signature.types : workingDtypes(signature);
   const versions = versionsOf(signature.name);
   const describeParameter = ({ name, type, optional, variadic }: Parameter) => ({
     name,

@@ -43,14 +43,24 @@ for (const signature of generated as unknown as Signature[]) {
   operators.set(signature.name, [...(operators.get(signature.name) ?? []), signature]);
 }
 
+export const identity = operators.get('Identity')!.at(-1)!;
+
 /** eagerd's own operator. It runs as Identity, and no tape records it. */
-const identity = operators.get('Identity')!.at(-1)!;
 export const stopGradient: Signature = { ...identity, name: 'StopGradient', domain: 'eagerd', since: 1 };
 operators.set(stopGradient.name, [stopGradient]);
 
+/** Its other one. A parallel device computes it, and a trace keeps it as an Identity with a note. */
+export const allReduce: Signature = {
+  ...stopGradient,
+  name: 'AllReduce',
+  attributes: { reduction: { kind: 'string', default: 'sum' } },
+  types: { V: identity.types.V!.filter((dtype) => dtype !== 'bool' && dtype !== 'string') },
+};
+operators.set(allReduce.name, [allReduce]);
+
 /** The signature whose kernel runs an operator. */
 export function kernelSignature(signature: Signature): Signature {
-  return signature === stopGradient ? identity : signature;
+  return signature.domain === 'eagerd' ? identity : signature;
 }
 
 export function versionsOf(op: string): readonly Signature[] {

@@ -3,22 +3,26 @@ import { EagerError } from '../../protocol/errors.js';
 import { copyOf } from '../../protocol/tensor.js';
 import type { Context } from '../commands/context.js';
 import type { Given } from '../commands/given.js';
-import type { Device } from '../devices/device.js';
 import { GraphFunction } from '../functions/function.js';
 import { suits } from '../functions/invoke.js';
 import { Handle } from '../handle.js';
+import type { Target } from '../placement/placement.js';
 import type { ServedFunction } from './served-function.js';
 
 const dropped = new EagerError('CANCELLED', 'The command was dropped.');
 
-/** The served function whose batches this call may join. A trace and a tape both need it to run in the session. */
+/** The served function whose batches this call may join. A trace, a tape and any other device need it to run in the session. */
 export function batcherFor(
   name: string,
+  target: Target | undefined,
   operands: readonly Given[],
   { session, names, trace, tapes }: Context,
 ): ServedFunction | undefined {
   const served = session.functions.find(name);
   if (!served?.batching || names.find(name) instanceof GraphFunction || trace) return undefined;
+  const { placement } = session;
+  const isElsewhere = (operand: Given): boolean => operand instanceof Handle && operand.place !== placement.cpu;
+  if (placement.choose(target, operands) !== placement.cpu || operands.some(isElsewhere)) return undefined;
   if ([...tapes].some((tape) => tape.follows(operands))) return undefined;
   // A wrong shape is left to the ordinary call, which refuses it before anything runs.
   const suitable = served.function.inputs.every(({ shape: expected }, position) => {
@@ -31,7 +35,6 @@ export function batcherFor(
 export async function callBatched(
   served: ServedFunction,
   operands: readonly Given[],
-  device: Device,
   context: Context,
 ): Promise<Handle[]> {
   const { task, session } = context;
@@ -49,5 +52,5 @@ export async function callBatched(
     await context.catchUp();
     throw error;
   });
-  return outputs.map((output) => context.upload(output, device));
+  return outputs.map((output) => context.upload(output, context.session.placement.cpu));
 }

@@ -1,5 +1,6 @@
 /** Changes several variables at once, private and shared alike. */
 import type { Context } from '../commands/context.js';
+import { EagerEmitter } from '../emitter.js';
 import type { Handle } from '../handle.js';
 import { PrivateVariable, SharedVariable, type Variable } from './variable.js';
 
@@ -28,6 +29,11 @@ export async function withLocks<Result>(
 
 /** A shared variable changes only when the server has its new bytes, and those of all the others. */
 export async function assignAll(context: Context, values: ReadonlyMap<Variable, Handle>): Promise<void> {
+  // A value that was computed elsewhere goes home first, since that can be refused.
+  const emitter = new EagerEmitter(context, { tapes: [] });
+  const own = [...values].flatMap(([variable, handle]) =>
+    variable instanceof PrivateVariable ? { variable, handle: emitter.beside(handle, variable.summary) } : [],
+  );
   const shared = [...values].flatMap(([variable, handle]) =>
     variable instanceof SharedVariable ? { variable, handle } : [],
   );
@@ -37,8 +43,7 @@ export async function assignAll(context: Context, values: ReadonlyMap<Variable, 
       new Map(shared.map(({ variable }, at) => [variable.identity, tensors[at]!])),
     );
     for (const { variable, handle } of shared)
-      if (!handle.failure) handle.device.remember(variable.identity, handle.id);
+      if (!handle.failure && handle.place === handle.device) handle.device.remember(variable.identity, handle.id);
   }
-  for (const [variable, handle] of values)
-    if (variable instanceof PrivateVariable) variable.assign(context.task, handle);
+  for (const { variable, handle } of own) variable.assign(context.task, handle);
 }

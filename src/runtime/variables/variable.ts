@@ -22,6 +22,12 @@ export abstract class Variable {
   /** What a tape knows it by: two names that are attached to one shared variable have the same. */
   abstract readonly identity: object;
   abstract readonly summary: Summary;
+  readonly #identities: object[] = [];
+
+  /** What a tape knows each component of its values by. */
+  identityOf(component: number): object {
+    return component === 0 ? this.identity : (this.#identities[component] ??= {});
+  }
 
   /** The caller claims the result. */
   abstract read(): Handle;
@@ -113,7 +119,7 @@ export class SharedVariable extends Variable {
       dtype: this.dtype,
       shape: layout.shape,
       dimensions: layout.shape,
-      device: this.device,
+      place: this.device,
       byteLength,
       state: 'ready',
       failure: undefined,
@@ -126,6 +132,7 @@ export class SharedVariable extends Variable {
     const current = value.handles.get(device);
     if (current?.referenced && !current.failure) return current;
     const handle = new Handle(this.dtype, device);
+    handle.shared = value;
     value.handles.set(device, handle);
     device.recall(value, handle.id);
     handle.dispatched();

@@ -1,5 +1,6 @@
 import type { Rules } from '../rule.js';
 import { attentionRules } from './attention.js';
+import { collectiveRules } from './collectives.js';
 import { convolutionRules } from './convolutions.js';
 import { elementwiseRules } from './elementwise.js';
 import { indexingRules } from './indexing.js';
@@ -15,6 +16,7 @@ import { signalRules } from './signals.js';
 
 export const rules: Rules = {
   ...attentionRules,
+  ...collectiveRules,
   ...convolutionRules,
   ...elementwiseRules,
   ...indexingRules,

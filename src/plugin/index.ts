@@ -1,0 +1,75 @@
+/**
+ * `eagerd/plugin`: what a plugin sees of the server. A plugin is an ES module whose default export is a `Plugin`.
+ *
+ * A custom device runs nothing itself. Each of its tensors is a list of parts, which are tensors on the devices beneath it,
+ * and it answers each request by queuing work on those. So its methods return at once, and tapes differentiate what it did.
+ */
+import type { Dtype } from '../protocol/dtypes.js';
+
+/** The version of this interface. It rises only with a change that an older plugin could not live with. */
+export const interfaceVersion = 1;
+
+export interface Plugin {
+  readonly version: typeof interfaceVersion;
+  /** By the `kind` that `device.create` asks for. */
+  readonly devices?: Readonly<Record<string, DeviceKind>>;
+}
+
+/** Called for each `device.create`, so what it closes over belongs to one device of one session. */
+export type DeviceKind = (setup: DeviceSetup) => CustomDevice;
+
+export interface DeviceSetup {
+  readonly name: string;
+  /** The full names of the devices beneath it, which are the only ones that it may use. */
+  readonly devices: readonly string[];
+  /** Writes to the server's log. */
+  log(fields: Readonly<Record<string, unknown>>, message: string): void;
+  /** Fails the command as the caller's mistake. Anything else that is thrown is reported as the plugin's. */
+  refuse(message: string): never;
+}
+
+/** It may not have been computed yet, and is valid only until the method that got it returns. */
+export interface Tensor {
+  readonly dtype: Dtype;
+  readonly shape: readonly number[] | undefined;
+  readonly device: string;
+}
+
+/** One tensor of a custom device. All of its parts have one dtype. */
+export type Parts = readonly Tensor[];
+
+/** A method may be abandoned and called again, when a GPU has first to find out whether it can run an op. */
+export interface CustomDevice {
+  copyIn(tensor: Tensor, runtime: Runtime): Parts;
+  /** Also what a read goes through. */
+  copyOut(parts: Parts, runtime: Runtime): Tensor;
+  /** Gives a tensor for each output. */
+  execute(operation: Operation, runtime: Runtime): Parts[];
+  pack?(tensors: readonly Tensor[], runtime: Runtime): Parts;
+  unpack?(parts: Parts, runtime: Runtime): readonly Tensor[];
+  /** Its session has ended. */
+  close?(): void;
+}
+
+export interface Operation {
+  readonly kind: 'op' | 'call';
+  /** The operator, or words for the function. */
+  readonly name: string;
+  readonly attributes: Readonly<Record<string, unknown>>;
+  /** They have been copied in. null is an optional input that was skipped. */
+  readonly inputs: readonly (Parts | null)[];
+  /** Queues this very operation on other inputs, and gives its outputs. */
+  run(device: string, inputs: readonly (Tensor | null)[]): Tensor[];
+}
+
+export interface Runtime {
+  copy(tensor: Tensor, device: string): Tensor;
+  /** Queues an ONNX operator. A bare value takes its dtype as it does in a command. */
+  op(
+    name: string,
+    inputs: readonly (Tensor | number | boolean | readonly unknown[] | null)[],
+    options: { device: string; attrs?: Readonly<Record<string, unknown>>; outputs?: number },
+  ): Tensor[];
+  /** Calls back with the tensor's elements once the command has run. If that throws, the command fails. */
+  inspect(tensor: Tensor, look: (elements: readonly (number | bigint | boolean | string)[]) => void): void;
+}

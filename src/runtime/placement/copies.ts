@@ -1,0 +1,70 @@
+/** Gets tensors to the devices that need them. */
+import { invalid } from '../../protocol/errors.js';
+import type { Context } from '../commands/context.js';
+import type { Device, Place } from '../devices/device.js';
+import type { EagerEmitter } from '../emitter.js';
+import { Handle } from '../handle.js';
+import { Step } from '../task.js';
+import { SharedVariable } from '../variables/variable.js';
+import { Composite } from './composite.js';
+import { CustomDevice } from './custom-device.js';
+
+/** A new tensor with the same values on another device. The bytes go through the server, unless it already has them. */
+export function transfer(context: Context, source: Handle, device: Device): Handle {
+  if (source.constant && !source.failure) return context.upload(source.constant, device);
+  const copy = context.hold(new Handle(source.dtype, device));
+  copy.shape = source.shape;
+  Step.transfer(context.task, source, copy);
+  return copy;
+}
+
+/** The tensor itself or its remembered copy, for a step's input. No tape knows of such a copy. */
+export function onDevice(context: Context, handle: Handle, device: Device): Handle {
+  if (handle.device === device) return handle;
+  // Each engine already caches a shared value, for longer than any handle lives.
+  const { shared } = handle;
+  if (shared?.handles.get(handle.device) === handle && !shared.deleted)
+    return context.hold(new SharedVariable(shared, device).read());
+  return remembered(context, handle, device, () => transfer(context, handle, device));
+}
+
+/** What stands for a tensor where a plain one is needed: a packed tensor's component there, or a copy out. */
+export function plainFor(emitter: EagerEmitter, handle: Handle, wanted: Place | undefined): Handle {
+  if (!(handle instanceof Composite)) return handle;
+  const { place, parts } = handle;
+  if (place instanceof CustomDevice) {
+    return plainFor(
+      emitter,
+      rememberedOffTape(emitter, handle, place, () => place.copyOut(emitter, handle)),
+      wanted,
+    );
+  }
+  const part = wanted && handle.partOn(wanted);
+  if (part) return part;
+  const lead = `A packed tensor has a value on each of ${parts.map(({ place }) => place.name).join(', ')}`;
+  throw invalid(wanted ? `${lead}, and none on ${wanted.name}.` : `${lead}. Take them with "unpack".`);
+}
+
+/** What stands for a tensor on a custom device. */
+export function customFor(emitter: EagerEmitter, handle: Handle, device: CustomDevice): Composite {
+  const own = handle.place === device ? handle : handle instanceof Composite && handle.partOn(device);
+  return (own || rememberedOffTape(emitter, handle, device, () => device.copyIn(emitter, handle))) as Composite;
+}
+
+/** A custom device's copies are ops, and a tape must see them. */
+function rememberedOffTape(emitter: EagerEmitter, handle: Handle, place: Place, copy: () => Handle): Handle {
+  const isFollowed = [...emitter.tapes].some((tape) => tape.follows(handle.components));
+  return isFollowed ? copy() : remembered(emitter.context, handle, place, copy);
+}
+
+function remembered(context: Context, handle: Handle, place: Place, make: () => Handle): Handle {
+  const { executor } = context;
+  const known = handle.copies?.get(place);
+  // One that another executor is still making could be cancelled, through no fault of this command.
+  const isUsable = known?.copy.state === 'ready' || (known?.copy.state === 'pending' && known.executor === executor);
+  if (isUsable) return context.hold(known.copy);
+  const copy = make();
+  (handle.copies ??= new Map()).set(place, { copy: copy.pin(), executor });
+  known?.copy.unpin();
+  return copy;
+}

@@ -1,0 +1,236 @@
+/** Sends an op or a call where it belongs: to a custom device, or as a step, and then onto the tapes that it matters to. */
+import { invalid, quote } from '../../protocol/errors.js';
+import type { HostTensor } from '../../protocol/tensor.js';
+import type { Tape } from '../autodiff/tape.js';
+import type { Device, Work } from '../devices/device.js';
+import { EagerEmitter } from '../emitter.js';
+import type { Callee } from '../functions/callee.js';
+import { callInSegments } from '../functions/segments.js';
+import { Handle } from '../handle.js';
+import { explainFailure } from '../ops/explain.js';
+import type { Attributes } from '../ops/graph.js';
+import { label } from '../ops/operands.js';
+import { resolveOperation } from '../ops/operation.js';
+import { predictShapes, rememberShapes } from '../ops/shapes.js';
+import {
+  allReduce,
+  identity,
+  kernelSignature,
+  parameterAt,
+  signatureOf,
+  stopGradient,
+  type Signature,
+} from '../ops/signatures.js';
+import { Step } from '../task.js';
+import { Unready } from '../unready.js';
+import type { Composite } from './composite.js';
+import { customFor, onDevice, plainFor } from './copies.js';
+import { CustomDevice } from './custom-device.js';
+import type { Target } from './placement.js';
+
+type Operand = Handle | HostTensor;
+
+/** An op that has passed validation. */
+export interface Operation {
+  readonly signature: Signature;
+  readonly attributes: Attributes;
+  readonly wanted: readonly boolean[];
+  /** The operands' names, for errors. */
+  readonly names: readonly unknown[];
+}
+
+const reductions = ['sum', 'mean', 'prod', 'min', 'max'];
+
+export function dispatchOp(
+  emitter: EagerEmitter,
+  operation: Operation,
+  operands: readonly (Operand | null)[],
+): (Handle | null)[] {
+  const { signature, attributes, wanted, names } = operation;
+  const reduction = signature === allReduce ? ((attributes.reduction ?? 'sum') as string) : undefined;
+  if (reduction !== undefined && !reductions.includes(reduction)) {
+    throw invalid(`"reduction" must be one of ${reductions.join(', ')}, not ${quote(reduction)}.`);
+  }
+  const target = targetFor(emitter, operands, (position) => {
+    const name = names[position];
+    return `The ${label(signature, position)}${typeof name === 'string' ? ` (${quote(name)})` : ''}`;
+  });
+  if (!(target instanceof CustomDevice)) {
+    if (reduction && !emitter.isTracing) throw invalid(`It runs on a parallel device, and ${target.name} is none.`);
+    return runOp(emitter, operation, operands, target, reduction);
+  }
+
+  emitter.context.session.placement.placed(signature.name, target);
+  const outputs = target.execute(emitter, {
+    kind: 'op',
+    name: signature.name,
+    attributes,
+    inputs: operands.map((operand) => operand && copiedIn(emitter, operand, target)),
+    outputCount: wanted.filter(Boolean).length,
+    run: (beneath, inputs) =>
+      dispatchOp(forComponent(emitter, beneath), operation, inputs).filter((output) => output !== null),
+  });
+  return wanted.map((isWanted) => (isWanted ? outputs.shift()! : null));
+}
+
+function runOp(
+  emitter: EagerEmitter,
+  { signature: asked, attributes, wanted, names }: Operation,
+  given: readonly (Operand | null)[],
+  target: Device,
+  reduction: string | undefined,
+): (Handle | null)[] {
+  const { context, subject } = emitter;
+  const { trace } = context;
+  const signature = kernelSignature(asked);
+  const operands = given.map((operand) => operand && plain(emitter, operand, target));
+  const tapes: Tape[] = [];
+  for (const tape of asked === stopGradient ? [] : emitter.tapes) if (tape.follows(operands)) tapes.push(tape);
+  const made = tapes.length > 0 ? outputsForRule(signature, wanted, operands.length) : wanted;
+  const graph = resolveOperation(signature, operands, reduction ? {} : attributes, made);
+  const work = { kind: 'run' as const, graph, notes: trace && { device: emitter.target?.name, allReduce: reduction } };
+  // An Identity needs no kernel.
+  const device = signature === identity ? target : ableDevice(emitter, target, work);
+  if (emitter.isCallers || signature !== identity) placed(emitter, asked.name, device);
+
+  const inputs = operands.map((operand) => operand && resident(emitter, operand, device));
+  const fed = inputs
+    .filter((input) => input !== null)
+    .map((input) => (trace ? input : onDevice(context, input, device)));
+  if (graph.nodes[0]!.key) fed.push(resident(emitter, drawKey(emitter, attributes.seed as number | undefined), device));
+  const results = graph.outputs.map(({ dtype }) => context.hold(new Handle(dtype, device)));
+  const shapes = predictShapes(signature, graph, inputs);
+  if (shapes) for (const [position, result] of results.entries()) result.shape = shapes[position];
+
+  new Step(context.task, device, work, fed, results, {
+    explain(error) {
+      const explained = explainFailure(asked, inputs, names, error);
+      return subject === undefined ? explained : explained.within(subject);
+    },
+    succeeded: () => void (shapes ?? trace ?? rememberShapes(signature, graph, inputs, results)),
+  });
+  if (asked === stopGradient) trace?.stopGradient(results[0]!, 'asked');
+  let next = 0;
+  const outputs = made.map((isMade) => (isMade ? results[next++]! : null));
+  for (const tape of tapes)
+    tape.record({ signature: asked, attributes, inputs, outputs, target: trace ? emitter.target : device });
+  return made === wanted ? outputs : wanted.map((isWanted, position) => (isWanted ? outputs[position]! : null));
+}
+
+export function dispatchCall(emitter: EagerEmitter, callee: Callee, operands: readonly Operand[]): Handle[] {
+  const { context, subject } = emitter;
+  const { trace } = context;
+  const { model, label: name } = callee;
+  const { inputNames = [], draws } = callee.options;
+  const target = targetFor(emitter, operands, (position) =>
+    // What a function has captured is not the caller's to copy, and nor is it known where a placed one needs its inputs.
+    position < inputNames.length && !model.isPlaced ? `The input ${quote(inputNames[position])}` : undefined,
+  );
+  const withKey = (given: readonly Operand[]): readonly Operand[] => (draws ? [...given, drawKey(emitter)] : given);
+  if (model.isPlaced && !trace) {
+    return callInSegments(
+      emitter,
+      callee,
+      withKey(operands).map((operand) => emitter.on(target).resident(operand)),
+      target,
+    );
+  }
+  if (target instanceof CustomDevice) {
+    context.session.placement.placed(name, target);
+    return target.execute(emitter, {
+      kind: 'call',
+      name,
+      attributes: {},
+      inputs: operands.map((operand) => copiedIn(emitter, operand, target)),
+      outputCount: model.outputs.length,
+      run: (beneath, inputs) => dispatchCall(forComponent(emitter, beneath), callee, inputs as Handle[]),
+    });
+  }
+
+  const work = { kind: 'call' as const, model, notes: trace && { device: emitter.target?.name } };
+  const device = ableDevice(emitter, target, work);
+  placed(emitter, name, device);
+  const inputs = withKey(operands).map((operand) => resident(emitter, plain(emitter, operand, target), device));
+  const outputs = model.outputs.map(({ dtype }) => context.hold(new Handle(dtype, device)));
+  for (const [position, output] of outputs.entries()) output.shape = model.certainShapes[position];
+  const fed = trace ? inputs : inputs.map((input) => onDevice(context, input, device));
+  new Step(context.task, device, work, fed, outputs, {
+    explain: (error) => (subject === undefined ? callee.explain(error) : callee.explain(error).within(subject)),
+  });
+  const use = {
+    callee,
+    inputs,
+    outputs: outputs.slice(0, callee.resultCount),
+    target: trace ? emitter.target : device,
+  };
+  for (const tape of emitter.tapes) if (tape.follows(inputs)) tape.record(use);
+  return [...outputs];
+}
+
+/** `describe` names the operand at a position, if the session's policy applies to it. */
+function targetFor(
+  { context, target: requested, isCallers }: EagerEmitter,
+  operands: readonly (Operand | null)[],
+  describe: (position: number) => string | undefined,
+): Target {
+  if (context.trace) return context.trace;
+  const { placement } = context.session;
+  const target = placement.choose(requested, operands);
+  for (let position = 0; isCallers && position < operands.length; position++) {
+    const operand = operands[position];
+    const subject = operand instanceof Handle && operand.place !== target && describe(position);
+    if (subject) placement.admit(operand, target, subject);
+  }
+  return target;
+}
+
+/** The device itself, or under soft placement the CPU if the device cannot run the work. */
+function ableDevice(
+  { context, isCallers }: EagerEmitter,
+  device: Device,
+  work: Extract<Work, { kind: 'run' | 'call' }>,
+): Device {
+  const refusal = device.refusal?.(work);
+  if (!refusal) return device;
+  if (refusal instanceof Promise) throw new Unready(() => context.waitFor(refusal));
+  const { placement } = context.session;
+  if (isCallers && !placement.isSoft) throw refusal;
+  return placement.cpu;
+}
+
+function placed({ context }: EagerEmitter, name: string, device: Device): void {
+  if (!context.trace) context.session.placement.placed(name, device);
+}
+
+function forComponent({ context, tapes, subject, isCallers }: EagerEmitter, target: Target): EagerEmitter {
+  return new EagerEmitter(context, { target, tapes, subject, isCallers });
+}
+
+function plain(emitter: EagerEmitter, operand: Operand, target: Device): Operand {
+  return operand instanceof Handle && !emitter.isTracing ? plainFor(emitter, operand, target) : operand;
+}
+
+function resident({ context }: EagerEmitter, operand: Operand, device: Device): Handle {
+  return operand instanceof Handle ? operand : context.upload(operand, device);
+}
+
+function copiedIn(emitter: EagerEmitter, operand: Operand, device: CustomDevice): Composite {
+  return customFor(emitter, emitter.on(device).resident(operand), device);
+}
+
+/** What a random op or function draws from. In a trace, it follows from the key that each call is given. */
+function drawKey(emitter: EagerEmitter, ownSeed?: number): Operand {
+  const { session, trace } = emitter.context;
+  const key = session.draws.nextKey(ownSeed);
+  if (!trace || ownSeed !== undefined) return key;
+  return emitter.apply(signatureOf('BitwiseXor'), [trace.key, key], {}, 1)[0]!;
+}
+
+/** A rule sees the required outputs, which the kernel makes anyway, and Dropout's mask, whoever asked for them. */
+function outputsForRule({ name, outputs }: Signature, wanted: readonly boolean[], inputCount: number): boolean[] {
+  const made = wanted.map((isWanted, position) => isWanted || parameterAt(outputs, position)?.optional !== true);
+  for (const [position, { optional }] of outputs.entries()) {
+    if (!optional || (name === 'Dropout' && inputCount === 3)) made[position] = true;
+  }
+  return made;
+}
