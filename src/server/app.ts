@@ -81,7 +81,7 @@ export async function buildApp(config: Config, tenant: Tenant, log: FastifyBaseL
   });
   await guard(app, new Access(config));
   mountRoutes(app, tenant);
-  await mountDocs(app);
+  mountDocs(app);
   return app;
 }
 

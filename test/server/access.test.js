@@ -14,7 +14,7 @@ t.test('--token guards everything but the health checks', async (t) => {
   const token = 's3cret/+=';
   const server = await serve(t, [], { token, env: { EAGERD_TOKEN: token } });
   const session = await server.session();
-  const others = ['/docs', '/docs/json', '/openapi.yaml', '/nope', '/healthz/../v1/ops'].map((path) => ({
+  const others = ['/docs', '/docs/swagger-ui.css', '/openapi.yaml', '/nope', '/healthz/../v1/ops'].map((path) => ({
     method: 'GET',
     path,
   }));
