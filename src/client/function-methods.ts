@@ -1,5 +1,5 @@
 /** A scope's methods that make and call functions. */
-import { invalid } from '../protocol/errors.js';
+import { invalid, quote } from '../protocol/errors.js';
 import type { Connection, Outgoing } from './connection.js';
 import { GraphFunction, PublishedFunction, sendCall, type Signature } from './function.js';
 import type { Placement } from './generated/operators.js';
@@ -97,7 +97,7 @@ export abstract class WithFunctions extends WithOperators {
   /** Makes a function of a part of another, between the values that are named. The two share their variables. */
   readonly cut = async (whole: GraphFunction, { outputs, inputs }: CutOptions): Promise<GraphFunction> => {
     const { connection } = this.owner;
-    whole.useIn(connection);
+    checked(whole).useIn(connection);
     const name = connection.freshName();
     const ends = { outputs: [...outputs], inputs: inputs && [...inputs] };
     const signature = await this.#define({ type: 'function.cut', from: whole.name, name, ...ends });
@@ -123,7 +123,7 @@ export abstract class WithFunctions extends WithOperators {
         const given = Array.isArray(inputs)
           ? inputNames.map((name) => new Tensor(name, scope.owner))
           : Object.fromEntries(inputNames.map((name) => [name, namedInput(scope.owner, name)]));
-        return nameOutputs(scope.owner, body(scope, given as never));
+        return nameOutputs(scope.owner, inputNames, body(scope, given as never));
       }),
     );
 
@@ -143,7 +143,7 @@ export abstract class WithFunctions extends WithOperators {
   /** Inputs in a list give outputs in a list, and inputs by name give outputs by name. */
   readonly call = ((callee: GraphFunction, inputs: ListOrNamed<Operand>, { device }: Placement = {}) => {
     if (!isPlain(inputs)) throw invalid("call takes a function's inputs in an array, or in an object by name.");
-    callee.useIn(this.owner.connection);
+    checked(callee).useIn(this.owner.connection);
     const { outputs } = sendCall(this.owner, callee.callee, inputs, device);
     return Array.isArray(inputs)
       ? outputs
@@ -158,8 +158,8 @@ export abstract class WithFunctions extends WithOperators {
     operands: readonly Operand[] = [],
     { device }: Placement = {},
   ): Tensor[] => {
-    const branches = { then_branch: whenTrue, else_branch: whenFalse };
-    return this.op('If', [condition, ...operands], branches, { outputs: whenTrue.outputNames.length, device });
+    const branches = { then_branch: whenTrue, else_branch: checked(whenFalse) };
+    return this.op('If', [condition, ...operands], branches, { outputs: checked(whenTrue).outputNames.length, device });
   };
 
   /**
@@ -168,7 +168,12 @@ export abstract class WithFunctions extends WithOperators {
    */
   readonly loop = (body: GraphFunction, carried: readonly Operand[], options: LoopOptions): Tensor[] => {
     const { count, condition, device } = options;
-    return this.op('Loop', [count, condition, ...carried], { body }, { outputs: body.outputNames.length - 1, device });
+    return this.op(
+      'Loop',
+      [count, condition, ...carried],
+      { body },
+      { outputs: checked(body).outputNames.length - 1, device },
+    );
   };
 
   /** ONNX's `Scan`. The body takes the states and one row of each sequence, and gives the next states and rows to stack. */
@@ -179,7 +184,10 @@ export abstract class WithFunctions extends WithOperators {
     { device, ...axes }: ScanOptions = {},
   ): Tensor[] => {
     const attributes = { body, num_scan_inputs: sequences.length, ...axes };
-    return this.op('Scan', [...states, ...sequences], attributes, { outputs: body.outputNames.length, device });
+    return this.op('Scan', [...states, ...sequences], attributes, {
+      outputs: checked(body).outputNames.length,
+      device,
+    });
   };
 
   /** Each goes in a list of its own, so that a bad model aborts no other work. */
@@ -198,6 +206,13 @@ export abstract class WithFunctions extends WithOperators {
   }
 }
 
+function checked(given: GraphFunction): GraphFunction {
+  if (given instanceof GraphFunction) return given;
+  throw invalid(
+    'A function is needed here: one from trace(), or an awaited importFunction(), findFunction() or cut().',
+  );
+}
+
 function partsOf(name: string, signature: Signature) {
   return { name, signature, outputNames: signature.outputs.map((output) => output.name) };
 }
@@ -209,7 +224,11 @@ function namedInput(owner: Owner, input: string): Tensor {
   return new Tensor(name, owner);
 }
 
-function nameOutputs({ connection, group }: Owner, returned: Tree<Tensor> | void = []): string[] {
+function nameOutputs(
+  { connection, group }: Owner,
+  inputNames: readonly string[],
+  returned: Tree<Tensor> | void = [],
+): string[] {
   refusePromise(returned);
   const outputs = returned instanceof Tensor ? [returned] : returned;
   if (!isPlain(outputs) || !Object.values(outputs).every((output) => output instanceof Tensor))
@@ -217,6 +236,7 @@ function nameOutputs({ connection, group }: Owner, returned: Tree<Tensor> | void
   return Object.entries(outputs as Record<string, Tensor>).map(([key, output]) => {
     output.useIn(connection);
     if (Array.isArray(outputs)) return output.name;
+    if (inputNames.includes(key)) throw invalid(`trace: an input and an output cannot both be named ${quote(key)}.`);
     connection.send({ type: 'put', name: key, value: output.name }, group);
     return key;
   });

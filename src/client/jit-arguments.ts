@@ -1,5 +1,6 @@
 /** Parts a call's arguments into the tensors, which a function takes, and the rest, which is built into it. */
 import { invalid } from '../protocol/errors.js';
+import { maximumNesting } from '../protocol/limits.js';
 import type { Layout } from './layout.js';
 import type { Operand, TensorData } from './operands.js';
 import { Resource } from './resource.js';
@@ -31,7 +32,8 @@ let identityCount = 0;
 export function parseArguments(given: readonly unknown[], declarations: readonly unknown[] = []): Arguments {
   const inputs: Input[] = [];
   const words: string[] = [];
-  const visit = (node: unknown, declared: unknown): unknown => {
+  const visit = (node: unknown, declared: unknown, depth: number): unknown => {
+    checkDepth(depth);
     if (isLayout(declared) || isInput(node)) {
       words.push('input');
       return new Place(
@@ -43,9 +45,11 @@ export function parseArguments(given: readonly unknown[], declarations: readonly
       return node;
     }
     words.push(Array.isArray(node) ? `list ${node.length}` : JSON.stringify(Object.keys(node)));
-    return mapChildren(node, (child, key) => visit(child, (declared as Record<string, unknown> | undefined)?.[key]));
+    return mapChildren(node, (child, key) =>
+      visit(child, (declared as Record<string, unknown> | undefined)?.[key], depth + 1),
+    );
   };
-  const template = visit(given, declarations);
+  const template = visit(given, declarations, 0);
   return { inputs, key: words.join(), withInputs: (tensors) => fill(template, tensors) as unknown[] };
 }
 
@@ -55,11 +59,12 @@ export function parseResult(returned: unknown): {
   withOutputs: (tensors: readonly Tensor[]) => unknown;
 } {
   const outputs: Tensor[] = [];
-  const visit = (node: unknown): unknown => {
+  const visit = (node: unknown, depth: number): unknown => {
+    checkDepth(depth);
     if (node instanceof Tensor && !(node instanceof Variable)) return new Place(outputs.push(node) - 1);
-    return isPlain(node) ? mapChildren(node, visit) : checkConstant(node, 'return');
+    return isPlain(node) ? mapChildren(node, (child) => visit(child, depth + 1)) : checkConstant(node, 'return');
   };
-  const template = visit(returned);
+  const template = visit(returned, 0);
   return { outputs, withOutputs: (tensors) => fill(template, tensors) };
 }
 
@@ -74,6 +79,10 @@ function mapChildren(
 ): unknown {
   if (Array.isArray(node)) return node.map(change);
   return Object.fromEntries(Object.entries(node).map(([key, child]) => [key, change(child, key)]));
+}
+
+function checkDepth(depth: number): void {
+  if (depth > maximumNesting) throw invalid(`jit: a value contains itself, or nests more than ${maximumNesting} deep.`);
 }
 
 function isInput(node: unknown): boolean {

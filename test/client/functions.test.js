@@ -46,6 +46,9 @@ test('jit traces once for each signature', async (t, scope) => {
     t.strictSame([await scale(scope, { x }, factor).scaled[0].toArray(), scale.runs], [expected, runs]);
   }
   t.throws(() => scale(scope, { x: new Map() }, 2), /cannot take a Map/);
+  const circular = [];
+  circular.push(circular);
+  t.throws(() => scale(scope, circular, 2), /contains itself/);
   t.throws(() => scale({ x: first.x }, 2), /first argument is a scope/);
 });
 
@@ -236,6 +239,8 @@ test('a function is exported, imported, cut and published', async (t, scope) => 
   await t.rejects(other.findFunction('untuned'), { code: 'NOT_FOUND' });
   await t.rejects(importFunction(bytes.subarray(0, 40)), { code: 'INVALID_ARGUMENT' });
   await t.rejects(call(model, { z: [[1, 1]] }).y.read(), /"z"/);
+  t.throws(() => call(Promise.resolve(model), []), /awaited importFunction/);
+  t.throws(() => trace({ x: float() }, (_, inputs) => inputs), /both be named "x"/);
 
   let late;
   scope.scope((inner) => void (late = inner.importFunction(bytes, { variables: true })));
