@@ -16,7 +16,7 @@ export interface TensorData {
 export type Operand = Tensor | TensorData | FixedData | number | bigint | boolean | readonly Nested<Element>[];
 
 /** Below this, bytes are copied. From here on they are sent at once, so the caller may reuse its array either way. */
-const copiedBytes = 64 * 1024;
+const copiedBytes = 256 * 1024;
 
 export class OperandWriter {
   /** The pieces of work that the tensors among the operands belong to. */

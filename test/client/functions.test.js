@@ -66,7 +66,7 @@ for (const async of [false, true]) {
       const { jit, variable, nonZero, cast, identity, tensor } = scope;
       const total = variable(0);
       const accumulate = jit(({ reduceSum }, x) => total.assignAdd(reduceSum(x, { keepdims: false })));
-      const large = new Float32Array(20_000).fill(1);
+      const large = new Float32Array(100_000).fill(1);
       const seen = [
         [1, 1],
         [1, 1, 1],
@@ -77,7 +77,7 @@ for (const async of [false, true]) {
       });
       accumulate(scope, tensor(large));
       large.fill(0);
-      t.strictSame(await items([...seen, total]), [1, 4, 7, 20_007]);
+      t.strictSame(await items([...seen, total]), [1, 4, 7, 100_007]);
     },
     { async },
   );
