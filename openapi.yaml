@@ -3336,6 +3336,38 @@ components:
         incarnation:
           type: string
           description: Changes when the device restarts.
+        tensors:
+          description: How many tensors the session holds there, or, in the list of devices, all sessions do.
+          type: integer
+          minimum: 0
+        bytes:
+          description: How many bytes they take. A custom device's are counted on those that it wraps.
+          type: integer
+          minimum: 0
+        hostBytes:
+          description: For a GPU, how many of those bytes lie in the host's memory.
+          type: integer
+          minimum: 0
+        gpu:
+          type: object
+          properties:
+            provider:
+              type: string
+            model:
+              description: The adapter's name, where the driver tells it.
+              type: string
+            residentBytes:
+              type: integer
+              minimum: 0
+              description: "What lies in the GPU's own memory for all sessions: tensors and weights."
+            limitBytes:
+              type: integer
+              minimum: 0
+              description: What each of its engines may hold there.
+          required:
+            - provider
+            - residentBytes
+            - limitBytes
       required:
         - name
         - type
@@ -3409,6 +3441,38 @@ components:
               incarnation:
                 type: string
                 description: Changes when the device restarts.
+              tensors:
+                description: How many tensors the session holds there, or, in the list of devices, all sessions do.
+                type: integer
+                minimum: 0
+              bytes:
+                description: How many bytes they take. A custom device's are counted on those that it wraps.
+                type: integer
+                minimum: 0
+              hostBytes:
+                description: For a GPU, how many of those bytes lie in the host's memory.
+                type: integer
+                minimum: 0
+              gpu:
+                type: object
+                properties:
+                  provider:
+                    type: string
+                  model:
+                    description: The adapter's name, where the driver tells it.
+                    type: string
+                  residentBytes:
+                    type: integer
+                    minimum: 0
+                    description: "What lies in the GPU's own memory for all sessions: tensors and weights."
+                  limitBytes:
+                    type: integer
+                    minimum: 0
+                    description: What each of its engines may hold there.
+                required:
+                  - provider
+                  - residentBytes
+                  - limitBytes
               kind:
                 description: A custom device's kind.
                 type: string

@@ -4,8 +4,8 @@ import { existsSync, writeFileSync } from 'node:fs';
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 
-/** Installs packages from conda-forge with micromamba, once, and returns the path of their Python. */
-export function pythonWith(packages) {
+/** Installs packages from conda-forge with micromamba, once, and returns their folder. */
+export function folderWith(packages) {
   const cache = join(process.env.XDG_CACHE_HOME ?? join(homedir(), '.cache'), 'eagerd');
   const prefix = join(cache, createHash('sha256').update(packages.join()).digest('hex').slice(0, 12));
   const installed = join(prefix, '.installed');
@@ -15,5 +15,9 @@ export function pythonWith(packages) {
     execFileSync('micromamba', ['create', ...options, ...packages], { stdio: ['ignore', 2, 2], timeout: 900_000 });
     writeFileSync(installed, '');
   }
-  return join(prefix, 'bin', 'python');
+  return prefix;
+}
+
+export function pythonWith(packages) {
+  return join(folderWith(packages), 'bin', 'python');
 }

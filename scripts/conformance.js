@@ -5,6 +5,7 @@ import { stringifyJson } from '../dist/protocol/json-output.js';
 import { decodeTensor, encodeTensor } from '../dist/protocol/tensor-json.js';
 import { formatShape, sameShape } from '../dist/protocol/tensor.js';
 import { elementsOf } from '../dist/protocol/values.js';
+import { gpuOption, startGpuServer } from './gpu-server.js';
 import { caseCommand, readCase, readModelCase, selectedCases } from './onnx-cases.js';
 import { startServer } from './server-process.js';
 
@@ -20,6 +21,8 @@ const program = caseCommand('npm run conformance --')
       .choices(Object.keys(modes))
       .default('op'),
   )
+  .option('--device <name>', 'run each case there, or on the CPU if that device cannot, and count both')
+  .addOption(gpuOption('the provider for the server that it starts'))
   .option('--url <url>', 'use this running server, with the token in EAGERD_TOKEN, and start none')
   .parse();
 const options = program.opts();
@@ -45,27 +48,36 @@ function difference(actual, expected) {
 /** The service's own error, which fails one case. Any other ends the run. */
 class Refusal extends Error {}
 
-async function post(path, body) {
+async function post(path, body, method = 'POST') {
   const response = await fetch(`${options.url ?? server.url}${path}`, {
-    method: 'POST',
+    method,
     headers: process.env.EAGERD_TOKEN ? { authorization: `Bearer ${process.env.EAGERD_TOKEN}` } : {},
-    body: stringifyJson(body),
+    body: body && stringifyJson(body),
   });
-  const reply = await response.json();
+  const reply = response.status === 204 ? {} : await response.json();
   if (reply.error) throw new Refusal(`${reply.error.code}: ${reply.error.message}`);
   return reply;
 }
 
-const lastResult = async (...commands) => (await post('/v1/run', { commands })).results.at(-1);
+async function lastResult(...commands) {
+  if (!options.device) return (await post('/v1/run', { commands })).results.at(-1);
+  const { id } = await post('/v1/sessions', { device: options.device, softPlacement: true });
+  try {
+    return (await post(`/v1/sessions/${id}/commands`, { commands })).results.at(-1);
+  } finally {
+    await post(`/v1/sessions/${id}`, undefined, 'DELETE');
+  }
+}
 
 function runOp({ op, opset, attrs }, { inputs, outputs }) {
-  return post(`/v1/ops/${op}`, {
+  const fields = {
     inputs: inputs.map((input) => input && encodeTensor(input, 'base64')),
     outputs: outputs.map((output, position) => output && `output${position}`),
     attrs,
     opset,
     fetch: 'base64',
-  });
+  };
+  return options.device ? lastResult({ type: 'op', op, ...fields }) : post(`/v1/ops/${op}`, fields);
 }
 
 function runModel(onnx, { inputs }) {
@@ -90,7 +102,8 @@ async function retrace(bytes, dataSet) {
   return onnx;
 }
 
-async function check(testCase) {
+/** Adds to `places` the devices that the outputs' handles name. */
+async function check(testCase, places) {
   if (testCase.dataSets.length === 0) return 'it has no test data';
   for (const dataSet of testCase.dataSets) {
     const reply = await mode.run(testCase, dataSet).catch((error) => {
@@ -99,6 +112,7 @@ async function check(testCase) {
     });
     if (reply instanceof Refusal) return reply.message;
     for (const [position, expected] of [...dataSet.outputs.values()].entries()) {
+      if (expected) places.add(reply.outputs[position].device);
       const problem = expected && difference(decodeTensor(reply.outputs[position]), expected);
       if (problem) return `output ${position}: ${problem}`;
     }
@@ -107,17 +121,27 @@ async function check(testCase) {
 }
 
 const mode = modes[options.mode];
-const server = options.url ? undefined : await startServer([], { keepLogs: false });
+const start = () => (options.gpu ? startGpuServer(options.gpu) : startServer([], { keepLogs: false }));
+const server = options.url ? undefined : await start();
+// Soft placement would take a device that does not exist for the CPU, so this asks without it.
+const put = { type: 'put', name: 'probe', value: 0, device: options.device };
+const [{ device }] = (await post('/v1/run', { commands: [put] }).catch(({ message }) => program.error(message)))
+  .results;
+let passedThere = 0;
 const counts = { passed: 0, failed: 0, skipped: 0 };
 for (const { name, path } of selectedCases(program)) {
   const testCase = mode.read(path);
-  const problem = testCase.skipped ? undefined : await check(testCase);
+  const places = new Set();
+  const problem = testCase.skipped ? undefined : await check(testCase, places);
+  if (!problem && places.has(device)) passedThere++;
   if (problem) console.log(`FAIL ${name}: ${problem}`);
   counts[testCase.skipped ? 'skipped' : problem ? 'failed' : 'passed']++;
 }
 await server?.stop();
 
 console.log(`conformance: ${counts.passed} passed, ${counts.failed} failed, ${counts.skipped} skipped`);
+if (options.device)
+  console.log(`of those that passed, ${passedThere} ran on ${device} and ${counts.passed - passedThere} on the CPU`);
 // Every case that a list names is meant to run as a model.
 const isIncomplete = options.only && options.mode !== 'op' && counts.skipped > 0;
-process.exitCode = counts.failed > 0 || counts.passed === 0 || isIncomplete ? 1 : 0;
+process.exitCode = counts.failed > 0 || passedThere === 0 || isIncomplete ? 1 : 0;

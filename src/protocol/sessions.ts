@@ -31,7 +31,24 @@ export const sessionOptions = z.strictObject({
 export type SessionOptions = z.infer<typeof sessionOptions>;
 
 export const deviceDescription = z
-  .object({ name: z.string(), type: z.string(), incarnation: z.string().describe('Changes when the device restarts.') })
+  .object({
+    name: z.string(),
+    type: z.string(),
+    incarnation: z.string().describe('Changes when the device restarts.'),
+    tensors: size
+      .optional()
+      .describe('How many tensors the session holds there, or, in the list of devices, all sessions do.'),
+    bytes: size.optional().describe("How many bytes they take. A custom device's are counted on those that it wraps."),
+    hostBytes: size.optional().describe("For a GPU, how many of those bytes lie in the host's memory."),
+    gpu: z
+      .object({
+        provider: z.string(),
+        model: z.string().optional().describe("The adapter's name, where the driver tells it."),
+        residentBytes: size.describe("What lies in the GPU's own memory for all sessions: tensors and weights."),
+        limitBytes: size.describe('What each of its engines may hold there.'),
+      })
+      .optional(),
+  })
   .meta({ id: 'Device' });
 export type DeviceDescription = z.infer<typeof deviceDescription>;
 

@@ -106,7 +106,7 @@ export class Handle {
     if (copies) for (const { copy } of copies.values()) copy.unpin();
     if (!this.#home || this.#home.failure) return;
     this.#home.tensors--;
-    this.#home.bytes -= this.#ownBytes;
+    this.#count(-this.#ownBytes);
     this.device.free(this.id, this.byteLength ?? 0);
   }
 
@@ -122,8 +122,14 @@ export class Handle {
     this.byteLength = byteLength;
     this.inHostMemory = inHostMemory;
     this.#ownBytes = borrowed ? 0 : byteLength;
-    this.#home!.bytes += this.#ownBytes;
+    this.#count(this.#ownBytes);
     this.wake();
+  }
+
+  #count(bytes: number): void {
+    const home = this.#home!;
+    home.bytes += bytes;
+    if (this.inHostMemory) home.hostBytes = (home.hostBytes ?? 0) + bytes;
   }
 
   fail(error: EagerError): void {

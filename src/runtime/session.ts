@@ -7,7 +7,7 @@ import type { Files } from '../storage/files.js';
 import type { Tape } from './autodiff/tape.js';
 import { CommandList, type ListObserver } from './command-list.js';
 import type { ListOptions } from './commands/context.js';
-import type { Device } from './devices/device.js';
+import { describeDevice, type Device } from './devices/device.js';
 import { Draws } from './draws.js';
 import { defaultInFlightLimit, Executor } from './executor.js';
 import type { Namespace } from './names.js';
@@ -154,10 +154,7 @@ export class Session {
       names: [...this.namespace.keys()],
       tensors: this.devices.reduce((total, { incarnation }) => total + incarnation.tensors, 0),
       bytes: this.bytes,
-      devices: [
-        ...this.devices.map(({ name, type, incarnation }) => ({ name, type, incarnation: incarnation.id })),
-        ...this.placement.describeCustom(),
-      ],
+      devices: [...this.devices.map(describeDevice), ...this.placement.describeCustom()],
     };
   }
 

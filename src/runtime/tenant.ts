@@ -9,7 +9,10 @@ import { Files } from '../storage/files.js';
 import { Folder } from '../storage/folder.js';
 import { FunctionFiles } from '../storage/function-files.js';
 import { usableCores } from './devices/cores.js';
+import { describeDevice } from './devices/device.js';
 import { EnginePool, type Purpose } from './devices/engine-pool.js';
+import type { FoundGpus } from './devices/find-gpus.js';
+import { GpuDevice, SharedGpu } from './devices/gpu-device.js';
 import { cpuDevicesFor, cpuName } from './devices/local-device.js';
 import { ServedFunctions } from './serving/registry.js';
 import { Session } from './session.js';
@@ -19,6 +22,8 @@ export interface TenantOptions {
   dataDir: string | undefined;
   deviceKinds: ReadonlyMap<string, DeviceKind>;
   engines: number;
+  gpus: FoundGpus | undefined;
+  gpuMemory: number;
   opTimeoutSeconds: number;
   idleSeconds: number;
   limits: Limits;
@@ -41,11 +46,12 @@ export class Tenant {
   readonly variables: SharedVariables;
   readonly files: Files;
   readonly functions: ServedFunctions;
+  readonly #gpus: readonly SharedGpu[];
   readonly #sessions = new Map<string, Session>();
   readonly #ended = new LRUCache<string, keyof typeof closings>({ maxSize: 65_536, sizeCalculation: () => 1 });
 
   constructor(private readonly options: TenantOptions) {
-    const { dataDir, engines, opTimeoutSeconds, limits, log } = options;
+    const { dataDir, engines, gpus, gpuMemory, opTimeoutSeconds, limits, log } = options;
     const { engines: maximumEngines, tensorBytes } = limits;
     const dataFolder = dataDir === undefined ? undefined : new Folder(dataDir, '--data-dir', limits.uploadBytes);
     this.files = new Files(dataFolder);
@@ -56,14 +62,20 @@ export class Tenant {
       log,
     });
     this.variables = new SharedVariables(limits);
-    this.engines = new EnginePool({
+    const pool = {
       engines,
       maximumEngines,
+      keepsSpare: true,
       opTimeoutSeconds,
       tensorBytes,
       threads: usableCores(),
       log,
-    });
+    };
+    this.engines = new EnginePool(pool);
+    this.#gpus = Array.from(
+      { length: gpus?.count ?? 0 },
+      (_, index) => new SharedGpu({ provider: gpus!.provider, index, memoryBytes: gpuMemory }, gpus!.model, pool),
+    );
   }
 
   get limits(): Limits {
@@ -77,7 +89,24 @@ export class Tenant {
   }
 
   describeDevices(): DeviceDescription[] {
-    return [{ name: cpuName(0), type: 'CPU', incarnation: `${incarnation}-${this.engines.deaths}` }];
+    const inUse = [...this.#sessions.values()].flatMap((session) => session.devices.map(describeDevice));
+    const describe = (name: string, type: string, { deaths }: EnginePool, gpu?: SharedGpu): DeviceDescription => {
+      // A session's further CPU devices are shares of the one CPU.
+      const held = inUse.filter((device) => (gpu ? device.name === name : device.type === type));
+      const total = (key: 'tensors' | 'bytes' | 'hostBytes') => held.reduce((sum, device) => sum + device[key]!, 0);
+      const common = {
+        name,
+        type,
+        incarnation: `${incarnation}-${deaths}`,
+        tensors: total('tensors'),
+        bytes: total('bytes'),
+      };
+      return gpu ? { ...common, hostBytes: total('hostBytes'), gpu: gpu.describe() } : common;
+    };
+    return [
+      describe(cpuName(0), 'CPU', this.engines),
+      ...this.#gpus.map((gpu) => describe(gpu.name, 'GPU', gpu.engines, gpu)),
+    ];
   }
 
   openSession(options: SessionOptions): Session {
@@ -119,11 +148,13 @@ export class Tenant {
     this.#sessions.clear();
     this.engines.close();
     this.functions.close();
+    for (const { engines } of this.#gpus) engines.close();
   }
 
   #newSession(id: string, given: SessionOptions, purpose: Purpose, log: Logger, onIdle?: () => void): Session {
     const options = { ...given, idleSeconds: given.idleSeconds ?? this.options.idleSeconds };
     const devices = cpuDevicesFor(this.engines, purpose, options);
+    devices.push(...this.#gpus.map((gpu) => new GpuDevice(gpu, purpose)));
     const { variables: sharedVariables, functions, files, limits } = this;
     const { deviceKinds } = this.options;
     try {

@@ -1,6 +1,7 @@
 /** The server's settings. Each is a flag, and also an `EAGERD_*` variable. */
 import { InvalidArgumentError, Option } from 'commander';
 import { defaultLimits, maximumTimerMilliseconds, type Limits } from '../protocol/limits.js';
+import { providers, type Provider } from '../runtime/engine/wire.js';
 
 export interface Config {
   host: string;
@@ -11,6 +12,8 @@ export interface Config {
   allowHost: string[];
   plugin: string[];
   engines: number;
+  gpu: Provider | 'none';
+  gpuMemory: number;
   opTimeout: number;
   idleSeconds: number;
   logLevel: string;
@@ -109,6 +112,12 @@ export const serveOptions: readonly Option[] = [
   option('--engines <count>', 'how many engines sessions get before they share')
     .argParser(wholeNumber(1, 4096))
     .default(8),
+  option('--gpu <provider>', 'how to reach GPUs')
+    .choices([...providers, 'none'])
+    .default('none'),
+  option('--gpu-memory <bytes>', 'the bytes that an engine may hold on its GPU')
+    .argParser(wholeNumber(2 ** 20, Number.MAX_SAFE_INTEGER))
+    .default(2 ** 32),
   option('--op-timeout <seconds>', 'how long one op may run').argParser(seconds).default(60),
   option('--idle-seconds <seconds>', 'how long an unused session lives by default').argParser(seconds).default(600),
   option('--log-level <level>', 'the least important messages to log')

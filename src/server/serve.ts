@@ -3,6 +3,7 @@ import type { AddressInfo } from 'node:net';
 import { setFlagsFromString } from 'node:v8';
 import { pino } from 'pino';
 import { keepFreedBuffers } from '../protocol/discard.js';
+import { findGpus } from '../runtime/devices/find-gpus.js';
 import { Tenant } from '../runtime/tenant.js';
 import type { Config } from './config.js';
 import { loadDeviceKinds } from './plugins.js';
@@ -20,7 +21,19 @@ export async function serve(config: Config): Promise<void> {
     });
   }
   const deviceKinds = await loadDeviceKinds(config.plugin);
-  const tenant = new Tenant({ deviceKinds, dataDir, engines, opTimeoutSeconds: opTimeout, idleSeconds, limits, log });
+  const gpus = config.gpu === 'none' ? undefined : await findGpus(config.gpu);
+  if (gpus) log.info(gpus, 'GPUs found');
+  const tenant = new Tenant({
+    deviceKinds,
+    gpus,
+    gpuMemory: config.gpuMemory,
+    dataDir,
+    engines,
+    opTimeoutSeconds: opTimeout,
+    idleSeconds,
+    limits,
+    log,
+  });
   try {
     // The first engine starts, and the stored functions load, while the web framework loads.
     const building = import('./app.js').then(({ buildApp }) => buildApp(config, tenant, log));

@@ -1,4 +1,6 @@
+import type { Dtype } from '../../protocol/dtypes.js';
 import type { EagerError } from '../../protocol/errors.js';
+import type { DeviceDescription } from '../../protocol/sessions.js';
 import type { HostTensor, Shape } from '../../protocol/tensor.js';
 import type { Inferred } from '../engine/wire.js';
 import type { Model } from '../functions/model.js';
@@ -6,19 +8,18 @@ import type { Notes } from '../functions/notes.js';
 import type { Graph } from '../ops/graph.js';
 import type { SharedValue } from '../variables/shared.js';
 
-export type Work =
-  | { kind: 'put'; value: HostTensor }
-  /** Only a trace is given `notes`, which it puts on the nodes. */
-  | { kind: 'run'; graph: Graph; notes?: Notes }
-  | { kind: 'call'; model: Model; notes?: Notes }
-  | { kind: 'read' }
-  | Question;
+/** Only a trace is given `notes`, which it puts on the nodes. */
+export type Computation = { kind: 'run'; graph: Graph; notes?: Notes } | { kind: 'call'; model: Model; notes?: Notes };
 
-/** Work that involves no tensor, and whose failure stops nothing else. Both kinds infer a model's outputs. */
+export type Work = { kind: 'put'; value: HostTensor } | Computation | { kind: 'read' } | Question;
+
+/** Work that involves no tensor, and whose failure stops nothing else. The first two infer a model's outputs. */
 export type Question =
   | { kind: 'compile'; model: Model }
   /** Also evaluates a model that has no inputs, if its one output has no more elements than `upTo`. */
-  | { kind: 'inspect'; bytes: Uint8Array; upTo: number };
+  | { kind: 'inspect'; bytes: Uint8Array; upTo: number }
+  /** Fails if the device is a GPU that cannot run the work. */
+  | { kind: 'vet'; work: Computation };
 
 export interface OutputFacts {
   /** Only a trace may not know it. */
@@ -53,6 +54,8 @@ export interface Incarnation {
   readonly id: string;
   tensors: number;
   bytes: number;
+  /** How many of a GPU's bytes lie in the host's memory. */
+  hostBytes?: number;
   /** Why this life ended, which is also what became of its tensors. */
   failure?: EagerError;
 }
@@ -73,7 +76,10 @@ export interface Device extends Place {
    */
   submit(lane: number, step: DeviceStep): void;
   /** Why it cannot run the work, if it cannot. A promise says to ask again, once the device has found out. */
-  refusal?(work: Extract<Work, { kind: 'run' | 'call' }>): EagerError | undefined | Promise<unknown>;
+  refusal?(work: Computation): EagerError | undefined | Promise<unknown>;
+  /** Only a GPU has these two. The second is for a tensor that no step has made, such as a recalled one. */
+  describeGpu?(): DeviceDescription['gpu'];
+  keepsInHostMemory?(dtype: Dtype, byteLength: number): boolean;
   /** Drops the lane's steps that have not started. */
   cancel(lane: number, spareReads: boolean): void;
   /** Makes the shared value, as it is now, the tensor `id`. Only what the device has not seen of it is moved. */
@@ -83,6 +89,12 @@ export interface Device extends Place {
   /** No unfinished step may use or make the tensor. */
   free(id: number, byteLength: number): void;
   close(): void;
+}
+
+export function describeDevice(device: Device): DeviceDescription {
+  const { id, tensors, bytes, hostBytes = 0 } = device.incarnation;
+  const gpu = device.describeGpu?.();
+  return { name: device.name, type: device.type, incarnation: id, tensors, bytes, ...(gpu && { hostBytes, gpu }) };
 }
 
 /** No executor has this lane. */

@@ -10,6 +10,7 @@ export interface PoolOptions extends EngineOptions {
   /** How many engines a purpose gets before its leases share them. */
   engines: number;
   maximumEngines: number;
+  keepsSpare: boolean;
 }
 
 export interface Lease {
@@ -43,6 +44,10 @@ export class EnginePool {
 
   get ready(): boolean {
     return [...this.#members].some(({ engine }) => engine.ready);
+  }
+
+  get gpuBytes(): number {
+    return [...this.#members].reduce((total, { engine }) => total + engine.gpuBytes, 0);
   }
 
   /** Resolves once ops can run, and rejects if the first engine cannot start. */
@@ -110,7 +115,7 @@ export class EnginePool {
 
   #keepSpare(): void {
     const hasRoom = !this.#closed && this.#members.size < this.options.maximumEngines;
-    if (hasRoom && this.#with('idle').length === 0) this.#startEngine();
+    if (this.options.keepsSpare && hasRoom && this.#with('idle').length === 0) this.#startEngine();
   }
 
   #retire(member: Member): void {

@@ -11,6 +11,7 @@ import type { EngineSettings } from '../engine/programs.js';
 import * as wire from '../engine/wire.js';
 import type { Graph } from '../ops/graph.js';
 import type { DeviceStep } from './device.js';
+import { engineEnvironment } from './engine-environment.js';
 import { asTensor, LoadedModels } from './loaded-models.js';
 import { Replicas } from './replicas.js';
 
@@ -24,18 +25,22 @@ const batchSize = 128;
 /** Small frees wait this long for a step to travel with, so that they don't wake the engine by themselves. */
 const freeDelayMilliseconds = 20;
 
-const environment = {
-  PATH: process.env.PATH,
-  LD_LIBRARY_PATH: process.env.LD_LIBRARY_PATH,
-  SystemRoot: process.env.SystemRoot,
-  ORT_DISABLE_TELEMETRY: '1',
-};
+/** Dawn says this of most adapters, each time it starts. */
+const chatter = /^Warning: \w+ artificially reduced .*\n/gm;
 
 const graphTexts = new WeakMap<Graph, string>();
+
+/** Equal graphs have equal texts. */
+export function textOf(graph: Graph): string {
+  let text = graphTexts.get(graph);
+  if (text === undefined) graphTexts.set(graph, (text = serialize(graph).toString('base64')));
+  return text;
+}
 
 export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [cause: EagerError] }> {
   ready = false;
   alive = true;
+  gpuBytes = 0;
   readonly replicas: Replicas;
 
   readonly #child: ChildProcess;
@@ -56,10 +61,11 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   constructor(private readonly options: EngineOptions) {
     super();
     this.setMaxListeners(0);
-    const { threads, tensorBytes, opTimeoutSeconds, log } = options;
+    const { threads, tensorBytes, gpu, opTimeoutSeconds, log } = options;
     const main = fileURLToPath(new URL('../engine/main.js', import.meta.url));
-    this.#child = spawn(process.execPath, ['--max-semi-space-size=4', main, JSON.stringify({ threads, tensorBytes })], {
-      env: environment,
+    const settings: EngineSettings = { threads, tensorBytes, gpu };
+    this.#child = spawn(process.execPath, ['--max-semi-space-size=4', main, JSON.stringify(settings)], {
+      env: engineEnvironment(gpu?.provider),
       stdio: ['ignore', 'ignore', 'pipe', 'pipe', 'pipe'],
     });
     this.#child.on('error', (error) =>
@@ -67,9 +73,10 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     );
     // 'close' comes after the last reply has been read, so the steps that had finished are not blamed.
     this.#child.on('close', (status, signal) => this.#die(`The engine died (${signal ?? `exit status ${status}`}).`));
-    this.#child.stderr?.on('data', (text: Buffer) =>
-      log.warn({ engine: this.pid, text: String(text) }, 'engine output'),
-    );
+    this.#child.stderr?.on('data', (output: Buffer) => {
+      const text = String(output).replace(chatter, '');
+      if (text.trim()) log.warn({ engine: this.pid, text }, 'engine output');
+    });
 
     const pipes = this.#child.stdio as unknown as (Socket | undefined)[] | undefined;
     const [requestPipe, replyPipe] = [pipes?.[wire.requestDescriptor], pipes?.[wire.replyDescriptor]];
@@ -83,7 +90,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     for (const pipe of [requestPipe, replyPipe]) pipe?.on('error', () => this.#child.kill('SIGKILL'));
     this.#requests = new wire.MessageWriter((bytes) => requestPipe?.write(bytes));
     this.replicas = new Replicas(this.#requests, () => this.#flushSoon());
-    this.#models = new LoadedModels(this.#requests, () => this.#flushSoon());
+    this.#models = new LoadedModels(this.#requests, () => this.#flushSoon(), gpu?.memoryBytes);
 
     this.#watchdog = setInterval(() => setImmediate(() => this.#watch()), Math.min(opTimeoutSeconds * 100, 1000));
     this.#freeTimer = setTimeout(() => this.#flush(), freeDelayMilliseconds);
@@ -153,6 +160,10 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
         return requests.add({ kind: 'read', id, lane, input: inputs[0]!.id });
       case 'compile':
         return requests.add({ kind: 'compile', id, lane, model: this.#models.numberOf(work.model) });
+      case 'vet':
+        return work.work.kind === 'run'
+          ? requests.add({ kind: 'vetGraph', id, lane, graph: this.#numberOf(work.work.graph) })
+          : requests.add({ kind: 'vetModel', id, lane, model: this.#models.numberOf(work.work.model) });
       case 'inspect':
         return requests.addWithTensor(asTensor(work.bytes), (model) => ({
           kind: 'inspect',
@@ -167,8 +178,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   #numberOf(graph: Graph): number {
     let number = this.#graphNumbers.get(graph);
     if (number !== undefined) return number;
-    let text = graphTexts.get(graph);
-    if (text === undefined) graphTexts.set(graph, (text = serialize(graph).toString('base64')));
+    const text = textOf(graph);
     this.#graphNumbers.set(graph, (number = this.#graphNumbers.size));
     this.#requests.add({ kind: 'graph', number, text });
     // Many large graphs in one message could pass the longest string that V8 holds.
@@ -199,10 +209,14 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   }
 
   #receive(replies: wire.Reply[], payload: Buffer): void {
-    for (const { id, starting, outputs, tensor, inferred, error } of replies) {
+    for (const { id, starting, gpuBytes, outputs, tensor, inferred, error } of replies) {
       if (!this.alive) return;
       if (starting) {
         this.#announced = id;
+        continue;
+      }
+      if (gpuBytes !== undefined) {
+        this.gpuBytes = gpuBytes;
         continue;
       }
       if (id === wire.greeting) {

@@ -12,29 +12,40 @@ export const asTensor = (data: Uint8Array): HostTensor => ({ dtype: 'uint8', sha
 
 /** Which models one engine has. One that was dropped is sent again when it is next needed. */
 export class LoadedModels {
-  readonly #models = new LRUCache<Model, true>({
-    maxSize: cacheBytes,
-    // However large they are, a function and its backward pass fit together.
-    sizeCalculation: (_, model) => Math.min(overheadBytes + model.weightBytes, cacheBytes / 4),
-    dispose: (_, model) => {
-      model.caches.delete(this);
-      this.requests.add({ kind: 'drop', model: model.number });
-      this.flushSoon();
-    },
-  });
+  readonly #models: LRUCache<Model, true>;
 
+  /** On a GPU, models that are merely cached leave half of its memory to tensors. */
   constructor(
     private readonly requests: MessageWriter<Request>,
-    private readonly flushSoon: () => void,
-  ) {}
+    flushSoon: () => void,
+    gpuBytes = Infinity,
+  ) {
+    const maxSize = Math.min(cacheBytes, Math.ceil(gpuBytes / 2));
+    this.#models = new LRUCache({
+      maxSize,
+      // However large they are, a function and its backward pass fit together.
+      sizeCalculation: (_, model) => Math.min(overheadBytes + model.weightBytes, Math.ceil(maxSize / 4)),
+      dispose: (_, model) => {
+        model.caches.delete(this);
+        requests.add({ kind: 'drop', model: model.number });
+        flushSoon();
+      },
+    });
+  }
 
   numberOf(model: Model): number {
-    const { number } = model;
+    const { number, weightBytes } = model;
     if (this.#models.get(model)) return number;
     const precautions = precautionsFor(model);
     this.#models.set(model, true);
     model.caches.add(this);
-    this.requests.addWithTensor(asTensor(model.encode()), (bytes) => ({ kind: 'model', number, bytes, precautions }));
+    this.requests.addWithTensor(asTensor(model.encode()), (bytes) => ({
+      kind: 'model',
+      number,
+      bytes,
+      weightBytes,
+      precautions,
+    }));
     return number;
   }
 

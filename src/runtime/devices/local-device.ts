@@ -9,11 +9,12 @@ import type { EnginePool, Lease, Purpose } from './engine-pool.js';
 
 export const cpuName = (index: number): string => `${localTask}/device:CPU:${index}`;
 
-/** A session's CPU: a lease on an engine, which is taken anew when the engine dies. */
+/** A session's device on this machine: a lease on an engine, which is taken anew when the engine dies. */
 export class LocalDevice implements Device {
-  readonly type = 'CPU';
+  readonly type: string = 'CPU';
   incarnation = newIncarnation();
   #lease: Lease | undefined;
+  #closed = false;
 
   constructor(
     private readonly pool: EnginePool,
@@ -21,8 +22,12 @@ export class LocalDevice implements Device {
     readonly name: string,
     /** Only for an engine that is not shared. By default a kernel may use every core. */
     private readonly threads?: number,
-  ) {
+  ) {}
+
+  /** Takes the lease now, and not at the first step. */
+  start(): this {
     this.#takeLease();
+    return this;
   }
 
   submit(lane: number, step: DeviceStep): void {
@@ -53,11 +58,13 @@ export class LocalDevice implements Device {
 
   /** `free` still works afterwards, for the outputs of steps that were running. */
   close(): void {
+    this.#closed = true;
     this.#lease?.engine.off('death', this.#restart);
     this.#lease?.end();
   }
 
   #takeLease(): Lease {
+    if (this.#closed) throw new EagerError('CANCELLED', 'The session was closed.');
     this.#lease = this.pool.lease(this.purpose);
     this.#lease.engine.useThreads(this.threads);
     this.#lease.engine.once('death', this.#restart);
@@ -86,11 +93,12 @@ export function cpuDevicesFor(
   { cpuDevices, threads }: SessionOptions,
 ): [LocalDevice, ...LocalDevice[]] {
   const count = cpuDevices ?? 1;
-  if (count === 1 && !threads) return [new LocalDevice(pool, purpose, cpuName(0))];
+  if (count === 1 && !threads) return [new LocalDevice(pool, purpose, cpuName(0)).start()];
   const share = Math.min(threads ?? Math.max(Math.floor(usableCores() / count), 1), usableCores());
   const devices: LocalDevice[] = [];
   try {
-    while (devices.length < count) devices.push(new LocalDevice(pool, 'dedicated', cpuName(devices.length), share));
+    while (devices.length < count)
+      devices.push(new LocalDevice(pool, 'dedicated', cpuName(devices.length), share).start());
   } catch (error) {
     for (const device of devices) device.close();
     throw error;

@@ -2,6 +2,7 @@
 import { writeSync } from 'node:fs';
 import { Socket, type SocketConstructorOpts } from 'node:net';
 import { keepFreedBuffers } from '../../protocol/discard.js';
+import { Gpu } from './gpu.js';
 import type { EngineSettings } from './programs.js';
 import {
   greeting,
@@ -22,7 +23,8 @@ const replies = new MessageWriter<Reply>((bytes) => {
     written += writeSync(replyDescriptor, bytes, written, Math.min(bytes.length - written, 2 ** 30));
   }
 });
-const worker = new Worker(JSON.parse(process.argv[2]!) as EngineSettings, replies);
+const settings = JSON.parse(process.argv[2]!) as EngineSettings;
+const worker = new Worker(settings, settings.gpu && (await Gpu.open(settings.gpu)), replies);
 const reader = new MessageReader<Request>((requests, payload) => worker.receive(requests, payload));
 
 const buffer = Buffer.allocUnsafeSlow(256 * 1024);

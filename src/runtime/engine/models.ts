@@ -1,8 +1,13 @@
 /** Whole models in an engine. The server decides which of them it keeps. */
 import { dtypeOfOnnxNumber } from '../../protocol/dtypes.js';
+import { exhausted, type EagerError } from '../../protocol/errors.js';
 import { isConcrete } from '../../protocol/ports.js';
-import { byteLengthOf, elementCount, type HostTensor } from '../../protocol/tensor.js';
+import { elementCount, type HostTensor } from '../../protocol/tensor.js';
 import { guardStrings } from '../ops/guards.js';
+import { kernelMissing } from './gpu-ops.js';
+import { plan } from './gpu-plan.js';
+import { sizeOf } from './gpu-tensor.js';
+import type { Gpu, Loading } from './gpu.js';
 import { CompiledModel, functionOptions } from './onnxruntime.js';
 import { checkSize } from './output-size.js';
 import type { EngineSettings } from './programs.js';
@@ -15,8 +20,10 @@ export class ResidentModel {
 
   constructor(
     bytes: Uint8Array,
+    private readonly weightBytes: number,
     private readonly settings: EngineSettings,
     private readonly precautions: Precautions,
+    private readonly gpu: Gpu | undefined,
   ) {
     this.#source = bytes;
   }
@@ -24,15 +31,18 @@ export class ResidentModel {
   async compile(): Promise<CompiledModel> {
     if (this.#source instanceof CompiledModel) return this.#source;
     const { serial, skippedFusions } = this.precautions;
-    const threads = serial ? 1 : this.settings.threads;
-    return (this.#source = await CompiledModel.load(this.#source, threads, functionOptions(skippedFusions)));
+    const [threads, options] = [serial ? 1 : this.settings.threads, functionOptions(skippedFusions)];
+    if (this.gpu) return (this.#source = await this.#loadOn(this.gpu, this.#source, { threads, options }));
+    return (this.#source = await CompiledModel.load(this.#source, threads, options));
   }
 
   async call(inputs: readonly HostTensor[]): Promise<HostTensor[]> {
     guardStrings(inputs);
-    const outputs = (await this.compile()).run(inputs);
-    for (const output of outputs)
-      checkSize(output.dtype, output.shape, byteLengthOf(output), this.settings.tensorBytes);
+    const model = await this.compile();
+    this.gpu?.checkRoom(inputs);
+    const outputs = model.run(inputs);
+    for (const output of outputs) checkSize(output.dtype, output.shape, sizeOf(output), this.settings.tensorBytes);
+    this.gpu?.checkRoom([...inputs, ...outputs]);
     return outputs;
   }
 
@@ -42,7 +52,22 @@ export class ResidentModel {
   }
 
   release(): void {
-    if (--this.#users === 0 && this.#source instanceof CompiledModel) this.#source.dispose();
+    if (--this.#users > 0 || !(this.#source instanceof CompiledModel)) return;
+    this.#source.dispose();
+    if (this.gpu) this.gpu.bytes -= this.weightBytes;
+  }
+
+  async #loadOn(gpu: Gpu, source: Uint8Array, loading: Loading): Promise<CompiledModel> {
+    const refuse = ({ code, message }: EagerError): never => {
+      if (code === 'RESOURCE_EXHAUSTED') throw exhausted(message);
+      throw kernelMissing(gpu, `cannot load the function. ${message}`);
+    };
+    const { bytes, outputs, cpuNodes, usesGpu } = await plan(gpu, source).catch(refuse);
+    if (!usesGpu) throw kernelMissing(gpu, "can run none of the function's operators.");
+    gpu.checkRoom([], this.weightBytes);
+    const model = await gpu.load(bytes, outputs, { ...loading, cpuNodes }).catch(refuse);
+    gpu.bytes += this.weightBytes;
+    return model;
   }
 }
 

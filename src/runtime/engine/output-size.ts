@@ -8,6 +8,7 @@ import { elementsOf } from '../../protocol/values.js';
 import type { Attributes, Graph } from '../ops/graph.js';
 import { parameterAt, signatureOf } from '../ops/signatures.js';
 import { broadcasting, isSizingInput } from '../ops/traits.js';
+import { countOf } from './gpu-tensor.js';
 import { encodeModel } from './model.js';
 import { CompiledModel } from './onnxruntime.js';
 
@@ -98,7 +99,7 @@ export class OutputSizer {
 
   /** Whether an input is a short list of sizes or axes. */
   holdsSizes(input: HostTensor, position: number): boolean {
-    return Boolean(this.#sizing[position]) && input.data.length <= 2 * maximumRank;
+    return Boolean(this.#sizing[position]) && countOf(input) <= 2 * maximumRank;
   }
 
   async #load(inputs: readonly HostTensor[], key: string): Promise<Shape[]> {

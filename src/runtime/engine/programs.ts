@@ -2,17 +2,22 @@
 import { deserialize } from 'node:v8';
 import { LRUCache } from 'lru-cache';
 import { maximumRank } from '../../protocol/limits.js';
-import { byteLengthOf, elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import type { Graph } from '../ops/graph.js';
 import { guard, mend } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
+import { guardGpu, hasNothingToRead, lowerFor, mendForGpu, vetGraph } from './gpu-ops.js';
+import { countOf, reshaped, sizeOf } from './gpu-tensor.js';
+import type { Gpu } from './gpu.js';
 import { encodeModel } from './model.js';
 import { CompiledModel } from './onnxruntime.js';
 import { checkMemory, checkSize, elementBytes, OutputSizer } from './output-size.js';
+import type { GpuSettings } from './wire.js';
 
 export interface EngineSettings {
   threads: number;
   tensorBytes: number;
+  gpu?: GpuSettings;
 }
 
 /** Waking a kernel's threads costs more than they save on fewer elements than this. */
@@ -25,6 +30,8 @@ const quickMilliseconds = 0.5;
 
 /** The caches count in bytes, roughly. A thread is charged far above its stack, which keeps threads to the hundreds. */
 const costs = { program: 8 * 1024, kernel: 64 * 1024, thread: 256 * 1024 };
+/** A CUDA kernel has library handles and an arena of its own on the GPU, so only some dozens are kept. */
+const cudaKernelCost = 2 * 2 ** 20;
 const cacheBytes = 96 * 2 ** 20;
 
 interface Program {
@@ -59,6 +66,7 @@ export class Programs {
   /** `beforeSlowWork` is called ahead of anything that may take long or kill the process. */
   constructor(
     private readonly settings: EngineSettings,
+    private readonly gpu: Gpu | undefined,
     private readonly beforeSlowWork: () => void,
   ) {}
 
@@ -67,27 +75,31 @@ export class Programs {
     const node = program.graph.nodes[0]!;
     // Tensors are immutable, so this needs no copy.
     if (node.op === 'Identity') return [...given];
-    const inputs = mend(node, given);
+    const inputs = mend(node, this.gpu ? mendForGpu(node, given) : given);
     let next = 0;
-    guard(
-      node,
-      node.inputs.map((input) => (input ? inputs[next++] : undefined)),
-    );
+    const operands = node.inputs.map((input) => (input ? inputs[next++] : undefined));
+    guard(node, operands);
+    if (this.gpu) guardGpu(node, operands);
 
     const [first] = inputs;
-    if (!reshaping.has(node.op) || first!.data.length < viewElements) return this.#compute(program, inputs);
+    if (!reshaping.has(node.op) || countOf(first!) < viewElements) return this.#compute(program, inputs);
     return then(program.sizer.infer(inputs), ([shape]) => {
       // Whatever inference could not work out, the kernel will compute or refuse.
-      const isView = shape!.length <= maximumRank && elementCount(shape!) === first!.data.length;
-      return isView ? [{ ...first!, shape: shape! }] : this.#compute(program, inputs);
+      const isView = shape!.length <= maximumRank && elementCount(shape!) === countOf(first!);
+      return isView ? [reshaped(first!, shape!)] : this.#compute(program, inputs);
     });
+  }
+
+  vet(text: string): Promise<void> {
+    const { graph, lowered } = this.#programs.get(text) ?? this.#prepare(text);
+    return vetGraph(this.gpu!, graph, lowered);
   }
 
   #compute(program: Program, inputs: readonly HostTensor[]): Eventually<HostTensor[]> {
     return then(program.sizer.predict(inputs), (shapes) => {
       this.#checkRoom(program.graph, shapes, inputs);
       let elements = 0;
-      for (const { data } of inputs) elements += data.length;
+      for (const input of inputs) elements += countOf(input);
       for (const shape of shapes) elements += elementCount(shape);
       return then(this.#kernelFor(program, inputs, elements), (kernel) => this.#execute(kernel, inputs, elements));
     });
@@ -95,7 +107,7 @@ export class Programs {
 
   #prepare(text: string): Program {
     const graph = deserialize(Buffer.from(text, 'base64')) as Graph;
-    const lowered = lower(graph);
+    const lowered = this.gpu ? lowerFor(this.gpu, graph) : lower(graph);
     const sizer = new OutputSizer(graph, lowered);
     const program = { number: this.#programCount++, textLength: text.length, graph, lowered, sizer };
     this.#programs.set(text, program);
@@ -111,6 +123,7 @@ export class Programs {
       total += byteLength;
     }
     checkMemory(total);
+    this.gpu?.checkRoom(inputs, total);
   }
 
   /**
@@ -119,22 +132,39 @@ export class Programs {
    */
   #kernelFor(program: Program, inputs: readonly HostTensor[], elements: number): Eventually<Kernel> {
     // ScatterND's threads would race on an index that is given twice.
-    const threads =
-      elements >= threadedElements && program.graph.nodes[0]!.op !== 'ScatterND' ? this.settings.threads : 1;
-    let key = `${program.number} ${threads}`;
+    const isThreaded = elements >= threadedElements && !this.gpu && program.graph.nodes[0]!.op !== 'ScatterND';
+    const threads = isThreaded ? this.settings.threads : 1;
+    const gpu = this.#gpuFor(program, inputs);
+    let key = `${program.number} ${gpu ? 'gpu' : threads}`;
     for (const [position, input] of inputs.entries()) {
       key += program.sizer.holdsSizes(input, position) ? ` [${input.shape.join()}]` : ` ${input.shape.length}`;
     }
-    return this.#kernels.get(key) ?? this.#compile(key, program, inputs, threads);
+    return this.#kernels.get(key) ?? this.#compile(key, program, inputs, threads, gpu);
   }
 
-  async #compile(key: string, program: Program, inputs: readonly HostTensor[], threads: number): Promise<Kernel> {
+  #gpuFor({ graph, sizer }: Program, inputs: readonly HostTensor[]): Gpu | undefined {
+    if (!this.gpu) return undefined;
+    const data = inputs.filter((input, position) => !sizer.holdsSizes(input, position));
+    return hasNothingToRead(graph.nodes[0]!, data) ? undefined : this.gpu;
+  }
+
+  async #compile(
+    key: string,
+    program: Program,
+    inputs: readonly HostTensor[],
+    threads: number,
+    gpu: Gpu | undefined,
+  ): Promise<Kernel> {
     this.beforeSlowWork();
+    if (gpu) await vetGraph(gpu, program.graph, program.lowered);
     const declared = inputs.map((input, position) =>
       program.sizer.holdsSizes(input, position) ? input.shape : input.shape.map(() => null),
     );
-    const kernel = { model: await CompiledModel.load(encodeModel(program.lowered, declared), threads), quickUpTo: -1 };
-    const size = costs.kernel + (threads - 1) * costs.thread + program.textLength;
+    const bytes = encodeModel(program.lowered, declared);
+    const model = await (gpu?.load(bytes, program.graph.outputs) ?? CompiledModel.load(bytes, threads));
+    const kernel = { model, quickUpTo: -1 };
+    const cost = this.settings.gpu?.provider === 'cuda' ? cudaKernelCost : costs.kernel;
+    const size = cost + (threads - 1) * costs.thread + program.textLength;
     this.#kernels.set(key, kernel, { size: Math.min(size, cacheBytes / 8) });
     return kernel;
   }
@@ -145,8 +175,8 @@ export class Programs {
     const outputs = kernel.model.run(inputs);
     kernel.quickUpTo = performance.now() - start < quickMilliseconds ? elements : -1;
     // Some sizes depend on the data, and can be checked only now.
-    for (const output of outputs)
-      checkSize(output.dtype, output.shape, byteLengthOf(output), this.settings.tensorBytes);
+    for (const output of outputs) checkSize(output.dtype, output.shape, sizeOf(output), this.settings.tensorBytes);
+    this.gpu?.checkRoom([...inputs, ...outputs]);
     return outputs;
   }
 }

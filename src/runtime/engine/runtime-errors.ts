@@ -40,6 +40,9 @@ function classify(raw: string): EagerError {
   if (/bad_alloc|Failed to allocate|allocation failed|Integer overflow|size overflow|length_error/i.test(raw)) {
     return exhausted('The result is too large to allocate.');
   }
+  if (raw.includes('fallback to CPU EP has been explicitly disabled')) {
+    return new EagerError('UNIMPLEMENTED', 'The GPU has no kernel for these inputs.', { reason: 'KERNEL_MISSING' });
+  }
   const cleaned = clutter.reduce((text, [pattern, replacement]) => text.replace(pattern, replacement), raw).trim();
   const sentence = cleaned === '' ? 'ONNX Runtime refused these inputs' : cleaned.slice(0, longestMessage);
   const message = /[.!?]$/.test(sentence) ? sentence : `${sentence}.`;

@@ -1,6 +1,7 @@
 import { discard, largeBytes } from '../../protocol/discard.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { applyPatch, type Patch } from '../variables/patch.js';
+import { GpuTensor } from './gpu-tensor.js';
 
 /** An engine's resident tensors, by id. Several may share one buffer. */
 export class TensorStore {
@@ -15,20 +16,25 @@ export class TensorStore {
   set(id: number, tensor: HostTensor): void {
     const buffer = largeBufferOf(tensor);
     if (buffer) this.#users.set(buffer, (this.#users.get(buffer) ?? 0) + 1);
+    if (tensor instanceof GpuTensor) tensor.buffer.claim();
     this.free(id);
     this.#tensors.set(id, tensor);
   }
 
-  patch(id: number, patch: Patch): void {
+  /** The result is in host memory, and may be the very tensor that was patched, so it must take its place. */
+  patched(id: number, patch: Patch): HostTensor {
     const tensor = this.#tensors.get(id)!;
+    const { dtype, shape } = tensor;
+    if (tensor instanceof GpuTensor) return applyPatch({ dtype, shape, data: tensor.data }, patch, false);
     const buffer = largeBufferOf(tensor);
-    this.set(id, applyPatch(tensor, patch, buffer !== undefined && this.#users.get(buffer) === 1));
+    return applyPatch(tensor, patch, buffer !== undefined && this.#users.get(buffer) === 1);
   }
 
   free(id: number): void {
     const tensor = this.#tensors.get(id);
     const buffer = tensor && largeBufferOf(tensor);
     this.#tensors.delete(id);
+    if (tensor instanceof GpuTensor) tensor.buffer.release();
     if (!buffer) return;
     const users = this.#users.get(buffer)! - 1;
     if (users > 0) return void this.#users.set(buffer, users);
@@ -37,6 +43,8 @@ export class TensorStore {
   }
 }
 
-function largeBufferOf({ data }: HostTensor): ArrayBufferLike | undefined {
+function largeBufferOf(tensor: HostTensor): ArrayBufferLike | undefined {
+  if (tensor instanceof GpuTensor) return undefined;
+  const { data } = tensor;
   return !Array.isArray(data) && data.buffer.byteLength >= largeBytes ? data.buffer : undefined;
 }

@@ -8,6 +8,28 @@ import type { ErrorBody } from '../../protocol/errors.js';
 import type { Dimension } from '../../protocol/ports.js';
 import { bytesOf, viewAs, type HostTensor, type Shape } from '../../protocol/tensor.js';
 
+export const providers = ['cuda', 'webgpu'] as const;
+export type Provider = (typeof providers)[number];
+
+export interface GpuSettings {
+  provider: Provider;
+  index: number;
+  memoryBytes: number;
+}
+
+/**
+ * The dtypes that stay on the GPU between runs. The binding can leave nothing on a CUDA GPU. WebGPU has no 64-bit
+ * arithmetic, so int64 serves there only for sizes and indices, which are read on the host.
+ */
+export const gpuDtypes: Readonly<Record<Provider, readonly Dtype[]>> = {
+  cuda: [],
+  webgpu: ['float32', 'float16', 'int32', 'uint32', 'uint8', 'bool'],
+};
+
+export function isKeptOnGpu(provider: Provider, dtype: Dtype, byteLength: number): boolean {
+  return byteLength > 0 && gpuDtypes[provider].includes(dtype);
+}
+
 export interface WireTensor {
   dtype: Dtype;
   shape: Shape;
@@ -18,6 +40,7 @@ export interface WireTensor {
 export interface TensorFacts {
   shape: Shape;
   byteLength: number;
+  inHostMemory?: boolean;
 }
 
 /** What ONNX's inference found of a value. A scalar and an unknown rank both have no sizes. */
@@ -41,6 +64,9 @@ export type StepRequest = { id: number; lane: number } & (
   | { kind: 'read'; input: number }
   | { kind: 'call'; model: number; inputs: readonly number[]; outputs: readonly number[] }
   | { kind: 'compile'; model: number }
+  /** These two fail with the reason KERNEL_MISSING if the engine's GPU cannot run the graph or the model. */
+  | { kind: 'vetGraph'; graph: number }
+  | { kind: 'vetModel'; model: number }
   /** Infers a model's outputs. A model with no inputs is also run, if its one output has no more elements than `upTo`. */
   | { kind: 'inspect'; model: WireTensor; upTo: number }
 );
@@ -50,7 +76,7 @@ export type Request =
   /** Numbers a graph for the steps that follow. Those before it keep the graph that the number stood for then. */
   | { kind: 'graph'; number: number; text: string }
   /** The same for a model, whose number stands for it until it is dropped. */
-  | { kind: 'model'; number: number; bytes: WireTensor; precautions: Precautions }
+  | { kind: 'model'; number: number; bytes: WireTensor; weightBytes: number; precautions: Precautions }
   | { kind: 'drop'; model: number }
   | { kind: 'threads'; count: number }
   | { kind: 'free'; tensors: number[] }
@@ -66,6 +92,8 @@ export interface Reply {
   id: number;
   /** Not an answer: it tells which step a silence is for, when that need not be the oldest. */
   starting?: true;
+  /** Not an answer either: what the engine now holds on its GPU. */
+  gpuBytes?: number;
   outputs?: TensorFacts[];
   tensor?: WireTensor;
   inferred?: Inferred[];

@@ -2,11 +2,14 @@
 import { setImmediate } from 'node:timers/promises';
 import Denque from 'denque';
 import { publicError } from '../../protocol/errors.js';
-import { byteLengthOf, type HostTensor } from '../../protocol/tensor.js';
+import type { HostTensor } from '../../protocol/tensor.js';
+import { GpuTensor, sizeOf } from './gpu-tensor.js';
+import type { Gpu } from './gpu.js';
 import { inspect, ResidentModel } from './models.js';
 import { Programs, type EngineSettings } from './programs.js';
 import { TensorStore } from './store.js';
 import {
+  greeting,
   tensorFromWire,
   type MessageWriter,
   type Reply,
@@ -41,12 +44,14 @@ export class Worker {
   #runningId = 0;
   #working = false;
   #pollUntil = 0;
+  #reportedGpuBytes = 0;
 
   constructor(
     private readonly settings: EngineSettings,
+    private readonly gpu: Gpu | undefined,
     private readonly replies: MessageWriter<Reply>,
   ) {
-    this.#programs = new Programs(settings, () => this.#beforeSlowWork());
+    this.#programs = new Programs(settings, gpu, () => this.#beforeSlowWork());
   }
 
   receive(requests: Request[], payload: Buffer): void {
@@ -63,12 +68,13 @@ export class Worker {
       do {
         const running = this.#run(steps.shift()!);
         if (running) await running;
+        this.gpu?.tidy();
       } while (steps.length > 0 && performance.now() - sliceStart < sliceMilliseconds);
 
       this.#lanes.delete(lane);
       if (steps.length > 0) this.#lanes.set(lane, steps);
       if (performance.now() - sliceStart >= sliceMilliseconds) {
-        this.replies.flush();
+        this.#flush();
         await setImmediate();
         // The first turn may have started after this pass of the event loop had polled.
         await setImmediate();
@@ -76,7 +82,7 @@ export class Worker {
       }
       this.#takeMessages();
     }
-    this.replies.flush();
+    this.#flush();
     this.#working = false;
     const wasPolling = this.#pollUntil > 0;
     this.#pollUntil = performance.now() + pollMilliseconds;
@@ -92,6 +98,7 @@ export class Worker {
     for (let message; (message = this.#inbox.shift());) {
       const [requests, payload] = message;
       for (const request of requests) this.#take(request, payload);
+      this.gpu?.tidy();
     }
   }
 
@@ -101,7 +108,8 @@ export class Worker {
       case 'graph':
         return void (this.#graphTexts[request.number] = request.text);
       case 'model': {
-        const model = new ResidentModel(bytesIn(request.bytes, payload), this.settings, request.precautions);
+        const { bytes, weightBytes, precautions } = request;
+        const model = new ResidentModel(bytesIn(bytes, payload), weightBytes, this.settings, precautions, this.gpu);
         return void this.#models.set(request.number, model);
       }
       case 'drop':
@@ -114,9 +122,11 @@ export class Worker {
       case 'cancel':
         return this.#cancel(request.lane, request.spareReads);
       case 'store':
-        return tensors.set(request.output, tensorFromWire(request.tensor, payload));
-      case 'patch':
-        return tensors.patch(request.target, { values: tensorFromWire(request.tensor, payload), rows: request.rows });
+        return tensors.set(request.output, this.#held(tensorFromWire(request.tensor, payload)));
+      case 'patch': {
+        const patch = { values: tensorFromWire(request.tensor, payload), rows: request.rows };
+        return tensors.set(request.target, this.#held(tensors.patched(request.target, patch)));
+      }
       case 'alias':
         return tensors.set(request.output, tensors.get(request.input)!);
       default:
@@ -127,8 +137,8 @@ export class Worker {
   #enqueue(request: StepRequest, payload: Buffer): void {
     let steps = this.#lanes.get(request.lane);
     if (!steps) this.#lanes.set(request.lane, (steps = new Denque()));
-    const graphText = request.kind === 'run' ? this.#graphTexts[request.graph] : undefined;
-    const hasModel = request.kind === 'call' || request.kind === 'compile';
+    const graphText = 'graph' in request ? this.#graphTexts[request.graph] : undefined;
+    const hasModel = request.kind === 'call' || request.kind === 'compile' || request.kind === 'vetModel';
     steps.push({ request, payload, graphText, model: hasModel ? this.#models.get(request.model)!.claim() : undefined });
   }
 
@@ -153,7 +163,7 @@ export class Worker {
         model?.release();
         return this.replies.add({ id });
       }
-      if (request.kind === 'put') return this.#keep(id, [request.output], [tensorFromWire(request.tensor, payload)]);
+      if (request.kind === 'put') return this.#put(id, request.output, tensorFromWire(request.tensor, payload));
       if (request.kind !== 'run') return this.#runModel(step);
 
       const outputs = this.#programs.run(graphText!, this.#tensorsOf(request.inputs));
@@ -167,12 +177,13 @@ export class Worker {
     }
   }
 
-  async #runModel({ request, payload, model }: Step): Promise<void> {
+  async #runModel({ request, payload, graphText, model }: Step): Promise<void> {
     const { id } = request;
     this.#beforeSlowWork();
     try {
       if (request.kind === 'call')
         return this.#keep(id, request.outputs, await model!.call(this.#tensorsOf(request.inputs)));
+      if (request.kind === 'vetGraph') return await this.#programs.vet(graphText!).then(() => this.replies.add({ id }));
       if (request.kind !== 'inspect') return this.replies.add({ id, inferred: (await model!.compile()).inferred });
       const { inferred, value } = await inspect(bytesIn(request.model, payload), request.upTo);
       if (value) this.replies.addWithTensor(value, (tensor) => ({ id, inferred, tensor }));
@@ -186,7 +197,23 @@ export class Worker {
 
   #beforeSlowWork(): void {
     if (this.#lanes.size > 1) this.replies.add({ id: this.#runningId, starting: true });
+    this.#flush();
+  }
+
+  #flush(): void {
+    const gpuBytes = this.gpu?.bytes ?? 0;
+    if (gpuBytes !== this.#reportedGpuBytes) this.replies.add({ id: greeting, gpuBytes });
+    this.#reportedGpuBytes = gpuBytes;
     this.replies.flush();
+  }
+
+  #held(tensor: HostTensor): HostTensor {
+    return this.gpu?.hold(tensor) ?? tensor;
+  }
+
+  #put(id: number, output: number, tensor: HostTensor): void {
+    if (this.gpu?.keeps(tensor)) this.gpu.checkRoom([tensor]);
+    this.#keep(id, [output], [this.#held(tensor)]);
   }
 
   #tensorsOf(ids: readonly number[]): HostTensor[] {
@@ -202,7 +229,8 @@ export class Worker {
   #keep(id: number, ids: readonly number[], tensors: readonly HostTensor[]): void {
     const outputs = tensors.map((tensor, position) => {
       this.#tensors.set(ids[position]!, tensor);
-      return { shape: tensor.shape, byteLength: byteLengthOf(tensor) };
+      const facts = { shape: tensor.shape, byteLength: sizeOf(tensor) };
+      return this.gpu && !(tensor instanceof GpuTensor) ? { ...facts, inHostMemory: true } : facts;
     });
     this.replies.add({ id, outputs });
   }

@@ -52,7 +52,7 @@ const guards: Readonly<Record<string, Guard>> = {
   STFT([, , window, frameLength]) {
     if (frameLength && !(Number(elementsOf(frameLength)[0]) > 0)) return 'frame_length must be a positive number.';
     return (
-      window && (window.shape.length !== 1 || window.data.length === 0) && 'The window must be a vector, and not empty.'
+      window && (window.shape.length !== 1 || window.shape.includes(0)) && 'The window must be a vector, and not empty.'
     );
   },
   TfIdfVectorizer(_, { attributes }) {
@@ -89,7 +89,8 @@ const guards: Readonly<Record<string, Guard>> = {
 /** The binding passes strings as C strings in UTF-8, so it would cut or mend these without a word. */
 export function guardStrings(inputs: Inputs): void {
   for (const input of inputs) {
-    if (Array.isArray(input?.data) && input.data.some((text) => text.includes('\0') || !text.isWellFormed())) {
+    if (input?.dtype !== 'string') continue;
+    if ((input.data as string[]).some((text) => text.includes('\0') || !text.isWellFormed())) {
       throw invalid('An operator cannot take a string that holds a NUL character or half of a surrogate pair.');
     }
   }
@@ -114,7 +115,7 @@ export function guardOperator(node: Node, inputs: Inputs): void {
 /** On an empty tensor a reduction ignores a negative axis, so there its axes are counted from the first. */
 export function mend({ op, attributes }: Node, inputs: readonly HostTensor[]): readonly HostTensor[] {
   const [data, axes] = inputs;
-  if (data?.data.length !== 0 || !reductions.includes(op)) return inputs;
+  if (!data?.shape.includes(0) || !reductions.includes(op)) return inputs;
   if ((attributes.axes as number[] | undefined)?.some((axis) => axis < 0)) {
     throw invalid('At this opset, the axes of an empty tensor must be counted from the first.');
   }

@@ -136,7 +136,9 @@ export class SharedVariable extends Variable {
     value.handles.set(device, handle);
     device.recall(value, handle.id);
     handle.dispatched();
-    handle.resolve({ shape: value.layout.shape, byteLength: value.byteLength }, { borrowed: true });
+    const { layout, byteLength } = value;
+    const inHostMemory = device.keepsInHostMemory?.(this.dtype, byteLength);
+    handle.resolve({ shape: layout.shape, byteLength, inHostMemory }, { borrowed: true });
     return handle;
   }
 

@@ -24,7 +24,7 @@ t.test("an engine's death costs its own session its tensors, and nobody else any
 
   const after = await victim.describe();
   t.not(after.devices[0].incarnation, before.devices[0].incarnation);
-  t.notSame(await server.call('GET', '/v1/devices'), devices);
+  t.not((await server.call('GET', '/v1/devices')).devices[0].incarnation, devices.devices[0].incarnation);
   t.equal(after.bytes, 0);
   t.strictSame(await works(victim), MM, 'the session lives on');
   t.strictSame(await bystander.values('m'), M.flat());

@@ -25,10 +25,10 @@ export function canLower(signature: Signature, types: TypeBindings, inputCount =
   return Boolean(rewriteFor(signature, types, inputCount) ?? kernelFor(signature, types));
 }
 
-/** Each node of the result has a kernel for its own dtypes at its `opset`. */
-export function lower(graph: Graph): Graph {
+/** Each node of the result has a kernel for its own dtypes at its `opset`. `rewrite` replaces the usual ones. */
+export function lower(graph: Graph, rewrite?: Rewrite): Graph {
   const lowering = new Lowering();
-  for (const node of graph.nodes) lowering.add(node);
+  for (const node of graph.nodes) lowering.add(node, rewrite);
   return { ...graph, nodes: lowering.nodes };
 }
 
@@ -42,9 +42,9 @@ class Lowering implements Builder {
   readonly cast: Builder['cast'] = (value, dtype) =>
     value.dtype === dtype ? value : this.#assign(this.#value(dtype), value);
 
-  add(node: Node): void {
+  add(node: Node, given?: Rewrite): void {
     const signature = signatureOf(node.op, node.opset);
-    const rewrite = rewriteFor(signature, node.types, node.inputs.length);
+    const rewrite = given ?? rewriteFor(signature, node.types, node.inputs.length);
     if (!rewrite) return this.#addKernel(node);
 
     const attributes = withDefaults(signature, node.attributes);
