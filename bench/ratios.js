@@ -2,6 +2,7 @@
 import { measureBatching } from './batching.js';
 import { measureCall } from './call.js';
 import { measureConvolutions } from './convolution.js';
+import { measureDevices } from './devices.js';
 import { withServer } from './processes.js';
 import { measureSearch } from './search.js';
 
@@ -10,6 +11,7 @@ export const ratioGroups = {
   search: measureSearch,
   call: measureCall,
   batching: measureBatching,
+  devices: measureDevices,
   async convolution(url) {
     return (await measureConvolutions(url)).map(({ name, forwardSeconds, backwardSeconds }) => ({
       name: `${name}: backward / forward`,

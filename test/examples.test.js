@@ -83,7 +83,7 @@ t.test('shared-regression', async (t) => {
   });
 });
 
-t.test('functions', async (t) => {
+t.test('the client', async (t) => {
   const server = await serve(t);
 
   await t.test('fine-tune learns the new task, and its export gives the same scores without eagerd', async (t) => {
@@ -98,5 +98,13 @@ t.test('functions', async (t) => {
     const { stdout } = await runExample('watch-stream.js', [server.url], {});
     t.strictSame(stdout.match(/sample \d+/g), ['sample 71', 'sample 149']);
     t.match(stdout, /^Heard 200 samples\.$/m);
+  });
+
+  await t.test('data-parallel learns, and ends with the weights that one device does', async (t) => {
+    const { stdout } = await runExample('data-parallel.js', [server.url], {});
+    const [, first, last] = /^The loss fell from (\S+) to (\S+)\.$/m.exec(stdout).map(Number);
+    t.ok(last < first / 4, `the loss fell from ${first} to ${last}`);
+    const difference = Number(/differ by at most (\S+)\.$/m.exec(stdout)[1]);
+    t.ok(difference < 1e-5, `the weights differ by ${difference}`);
   });
 });

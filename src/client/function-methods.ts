@@ -48,13 +48,14 @@ interface Call {
 }
 
 export abstract class WithFunctions extends WithOperators {
+  abstract readonly device: string | undefined;
+  abstract readonly on: (device: string | null) => Scope;
   abstract readonly op: (
     op: string,
     operands: readonly (Operand | undefined)[],
     attributes: Record<string, unknown>,
     options: OpOptions,
   ) => Tensor[];
-  abstract readonly scope: <Returned>(body: (scope: Scope) => Returned) => Returned;
   /** @internal */
   abstract get owner(): Owner;
 
@@ -119,7 +120,8 @@ export abstract class WithFunctions extends WithOperators {
     const layouts = structuredClone(Object.values<Layout>(inputs));
     const inputNames = Object.keys(inputs).map((key) => (Array.isArray(inputs) ? connection.freshName() : key));
     const recording = Recording.of(connection, inputNames, () =>
-      this.scope((scope) => {
+      // The device is the call's to give.
+      this.on(null).scope((scope) => {
         const given = Array.isArray(inputs)
           ? inputNames.map((name) => new Tensor(name, scope.owner))
           : Object.fromEntries(inputNames.map((name) => [name, namedInput(scope.owner, name)]));
@@ -141,7 +143,7 @@ export abstract class WithFunctions extends WithOperators {
   };
 
   /** Inputs in a list give outputs in a list, and inputs by name give outputs by name. */
-  readonly call = ((callee: GraphFunction, inputs: ListOrNamed<Operand>, { device }: Placement = {}) => {
+  readonly call = ((callee: GraphFunction, inputs: ListOrNamed<Operand>, { device = this.device }: Placement = {}) => {
     if (!isPlain(inputs)) throw invalid("call takes a function's inputs in an array, or in an object by name.");
     checked(callee).useIn(this.owner.connection);
     const { outputs } = sendCall(this.owner, callee.callee, inputs, device);

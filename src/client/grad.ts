@@ -17,7 +17,8 @@ export function valueAndGrad<Input extends Tree<Tensor>, Rest extends unknown[],
   return (scope, input, ...rest) =>
     scope.tape((tape) => {
       // A copy tells the parameter from the same tensor used in another role, as by an enclosing derivative.
-      const sources: Input = mapLeaves(input, (leaf) => tape.identity(leaf)) as never;
+      // It stays on the parameter's device, so that the gradient ends there.
+      const sources: Input = mapLeaves(input, (leaf) => tape.on(null).identity(leaf)) as never;
       tape.watch(sources);
       return andThen(compute(tape, sources, ...rest), (value: Tensor) => [value, tape.gradient(value, sources)]);
     }) as never;

@@ -110,7 +110,7 @@ class Traces {
       const { outputs, updates } = run.recording;
       const outputLayout = (position: number) => trace.outputLayout(position);
       const callee = { name: trace.name, outputCount: outputs.length, updates: [...updates], outputLayout };
-      return sendCall(scope.owner, callee, tensors);
+      return sendCall(scope.owner, callee, tensors, scope.device);
     };
     if (isKnown) {
       if (isNew) connection.cut();
@@ -139,7 +139,8 @@ class Traces {
     const names = given.inputs.map(() => connection.freshName());
     let withOutputs!: Run['withOutputs'];
     const recording = Recording.of(connection, names, () =>
-      outer.scope((scope) => {
+      // The device goes with each call, so one trace serves them all.
+      outer.on(null).scope((scope) => {
         const returned = this.body(scope, ...given.withInputs(names.map((name) => new Tensor(name, scope.owner))));
         refusePromise(returned);
         const result = parseResult(returned);
@@ -178,6 +179,10 @@ class Traces {
     for (const [at, tensor] of tensors.entries()) {
       const { dtype, shape, error } = answers[at] as Result<'describe'>;
       if (error) throw EagerError.fromBody(error);
+      if (!shape)
+        throw invalid(
+          'jit: the components of an input differ in shape. Declare it in { inputs }, with a name for each size that varies.',
+        );
       tensor.layout = () => ({ dtype, shape: shape as Shape });
     }
   }

@@ -2,8 +2,9 @@ import type { Dtype } from '../protocol/dtypes.js';
 import { invalid } from '../protocol/errors.js';
 import type { Shape } from '../protocol/tensor.js';
 import type { Connection, Outgoing } from './connection.js';
+import { WithDevices } from './device-methods.js';
 import { GraphFunction } from './function.js';
-import { WithFunctions } from './function-methods.js';
+import type { Placement } from './generated/operators.js';
 import { copyLists, OperandWriter, type Operand, type TensorData } from './operands.js';
 import type { OpOptions } from './operator-methods.js';
 import { Optimizer, type AdamOptions, type SgdOptions } from './optimizer.js';
@@ -15,14 +16,14 @@ import { isPlain, type Tree } from './trees.js';
 import { layoutOf, operandOf, shapeWithin, type DeclaredShape, type Values } from './values.js';
 import { Variable } from './variable.js';
 
-export interface TensorOptions {
+export interface TensorOptions extends Placement {
   /** By default a typed array's own, and otherwise float32, bool, string, or int64 for bigints. */
   dtype?: Dtype;
   /** The shape of flat values. */
   shape?: Shape;
 }
 
-export interface VariableOptions {
+export interface VariableOptions extends Placement {
   /** By default the value's own, as for a tensor. */
   dtype?: Dtype;
   /** The shapes that it may have, with null for a size that may change. Flat values take this shape. */
@@ -37,25 +38,39 @@ export type TapeScope = Scope & TapeMethods;
  * Makes tensors and owns them. A scope is an object and not a global stack, so it is safe across `await`, and many
  * may be open at once.
  */
-export class Scope extends WithFunctions {
+export class Scope extends WithDevices {
+  /** Where its ops, calls, tensors and variables go, unless they name a device. With none, the server decides. */
+  readonly device: string | undefined;
   readonly #owner: Owner;
   readonly #parent: Scope | undefined;
+  /** The scope whose resources and lifetime this one has: itself, unless it came from `on`. */
+  readonly #original: Scope;
   #ended = false;
 
   /** @internal */
-  constructor(connection: Connection, parent?: Scope) {
+  constructor(connection: Connection, parent?: Scope, view?: { of: Scope; device: string | undefined }) {
     super();
+    this.device = (view ?? parent)?.device;
     this.#parent = parent;
+    this.#original = view?.of ?? this;
     // The scopes that a session opens are separate pieces of work, and the scopes inside one are part of it.
     const group = parent && parent.#parent ? parent.#owner.group : { outermost: !parent };
-    this.#owner = { connection, group, resources: new Set() };
+    this.#owner = view ? view.of.#owner : { connection, group, resources: new Set() };
   }
 
-  readonly tensor = (values: Values, { dtype, shape }: TensorOptions = {}): Tensor => {
+  /** This same scope, but placing its work on `device`, as the scopes that it opens do. `null` places nothing. */
+  readonly on = (device: string | null): Scope => {
+    if (device !== null && typeof device !== 'string')
+      throw invalid('on takes the name of a device, such as "CPU:1", or null for none.');
+    if (device === (this.device ?? null)) return this;
+    return new Scope(this.#owner.connection, this.#parent, { of: this.#original, device: device ?? undefined });
+  };
+
+  readonly tensor = (values: Values, { dtype, shape, device = this.device }: TensorOptions = {}): Tensor => {
     const writer = this.#writer();
     const value = writer.write(operandOf(values, dtype, shape));
     const name = this.#owner.connection.freshName();
-    this.#send({ type: 'put', name, value }, writer);
+    this.#send({ type: 'put', name, value, device }, writer);
     const layout = layoutOf(values, dtype, shape);
     return new Tensor(name, this.#owner, () => layout);
   };
@@ -75,7 +90,7 @@ export class Scope extends WithFunctions {
     op: string,
     operands: readonly (Operand | null | undefined)[],
     attributes: Readonly<Record<string, unknown>> = {},
-    { outputs: count = 1, opset, device }: OpOptions = {},
+    { outputs: count = 1, opset, device = this.device }: OpOptions = {},
   ): Tensor[] => {
     const writer = this.#writer();
     const inputs = operands.map((operand) => writer.write(operand));
@@ -100,7 +115,7 @@ export class Scope extends WithFunctions {
   readonly scope = <Returned>(body: (scope: Scope) => Returned): Returned => {
     const inner = new Scope(this.#owner.connection, this);
     const finish = <Value>(value: Value): Value => {
-      for (const resource of this.#ended ? [] : resourcesIn(value, new Set())) {
+      for (const resource of this.#original.#ended ? [] : resourcesIn(value, new Set())) {
         if (inner.#owner.resources.has(resource)) resource.moveTo(this.#owner);
       }
       inner.#end();
@@ -143,18 +158,19 @@ export class Scope extends WithFunctions {
 
   /** @internal */
   get owner(): Owner {
-    if (this.#ended) throw invalid('This scope has ended. Await its work before its body returns.');
+    if (this.#original.#ended) throw invalid('This scope has ended. Await its work before its body returns.');
     return this.#owner;
   }
 
-  #createVariable(operand: Operand | null, { dtype, shape, shared }: VariableOptions): Variable {
+  #createVariable(operand: Operand | null, options: VariableOptions): Variable {
+    const { dtype, shape, shared, device = this.device } = options;
     if (this.#owner.connection.recording) throw notWhileTracing('make a variable');
     const writer = this.#writer();
     const value = writer.write(operand);
     const { connection } = this.#owner;
     const name = connection.freshName();
     connection.issueReceipts();
-    this.#send({ type: 'variable.create', name, value, dtype, shape: shape && [...shape], shared }, writer);
+    this.#send({ type: 'variable.create', name, value, dtype, shape: shape && [...shape], shared, device }, writer);
     return new Variable(name, this.#owner, shared);
   }
 

@@ -10,6 +10,13 @@ export interface ConnectOptions extends SessionOptions {
   token?: string | undefined;
 }
 
+export interface DeviceOptions {
+  /** `parallel`, `logging`, or a kind that one of the server's plugins adds. */
+  kind: string;
+  /** The devices beneath it. */
+  devices: readonly string[];
+}
+
 /** Opens a session and its stream. */
 export async function connect(
   url: string | URL = 'http://127.0.0.1:8080',
@@ -42,6 +49,12 @@ export class Session extends Scope {
     super(connection);
     this.#connection = connection;
     this.#call = callSession;
+  }
+
+  /** Makes a custom device, which lasts as long as the session, and gives its name back. */
+  async createDevice(name: string, { kind, devices }: DeviceOptions): Promise<string> {
+    await this.#connection.request({ type: 'device.create', name, kind, devices: [...devices] }, apart());
+    return name;
   }
 
   /** Waits for everything sent so far, and throws the first failure that no read has thrown. */

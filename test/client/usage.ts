@@ -78,3 +78,15 @@ step(session, { input: x }, x);
 session.trace({ input: { dtype: 'float32', shape: [] } }, (_, { other }) => other);
 // @ts-expect-error A body is a function on the server.
 session.scan(cube, [], [x]);
+
+const parallel = session.on(
+  await session.createDevice('PARALLEL:0', { kind: 'parallel', devices: ['CPU:0', 'CPU:1'] }),
+);
+
+export const copied: Tensor = session.copy(session.variable(1, { device: 'CPU:1' }), 'CPU:0');
+export const components: Tensor[] = parallel.unpack(parallel.allReduce(parallel.pack([x, [[3, 4]]])), 2);
+
+// @ts-expect-error A copy needs a device.
+session.copy(x);
+// @ts-expect-error Only a session makes devices.
+parallel.createDevice('LOGGING:0', { kind: 'logging', devices: ['CPU:0'] });
