@@ -1,5 +1,7 @@
 # ONNX Runtime has no musl build, so the base is Debian.
 ARG BASE=docker.io/library/node:26-trixie-slim
+# The provider is built against CUDA 13.0 and cuDNN 9, although its installer calls it cuda12: see docs/docker.md.
+ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.2-cudnn-runtime-ubuntu24.04
 
 FROM ${BASE} AS manifest
 WORKDIR /app
@@ -21,7 +23,34 @@ RUN npm ci --omit=dev --no-audit --no-fund \
   && find node_modules/onnxruntime-node/bin -type d -empty -delete \
   && find node_modules/bufferutil/prebuilds -mindepth 1 -maxdepth 1 ! -name "linux-${architecture}" -exec rm -r {} +
 
-FROM ${BASE}
+FROM dependencies AS cuda-dependencies
+RUN ONNXRUNTIME_NODE_INSTALL=cuda12 node node_modules/onnxruntime-node/script/install.js \
+  && rm node_modules/onnxruntime-node/bin/*/linux/x64/libonnxruntime_providers_tensorrt.so
+
+FROM ${CUDA_BASE} AS cuda
+RUN apt-get update && apt-get install --yes --no-install-recommends libatomic1 && rm -r /var/lib/apt/lists/*
+WORKDIR /app
+COPY --from=manifest /usr/local/bin/node /usr/local/bin/node
+COPY --from=cuda-dependencies /app/node_modules node_modules
+COPY --from=build /app/dist dist
+COPY package.json openapi.yaml ./
+# Fails the build if the base lacks a library that the provider links to. The driver's comes only at run time.
+RUN node --version \
+  && cd node_modules/onnxruntime-node/bin/*/linux/x64 \
+  && LD_LIBRARY_PATH="$PWD:$LD_LIBRARY_PATH" ldd libonnxruntime_providers_cuda.so > /tmp/links \
+  && ! grep --invert-match 'libcuda\.so' /tmp/links | grep 'not found' \
+  && install --directory --owner=1000 --group=1000 /data
+
+ENV NODE_ENV=production ORT_DISABLE_TELEMETRY=1 EAGERD_HOST=0.0.0.0 EAGERD_PORT=8080 EAGERD_DATA_DIR=/data EAGERD_GPU=cuda
+USER 1000:1000
+EXPOSE 8080
+HEALTHCHECK --interval=15s --timeout=5s --start-period=30s \
+  CMD ["node", "--eval", "fetch(`http://127.0.0.1:${process.env.EAGERD_PORT}/readyz`).then(({ ok }) => process.exit(ok ? 0 : 1), () => process.exit(1))"]
+ENTRYPOINT ["node", "/app/dist/server/cli.js"]
+CMD ["serve"]
+
+# The last target is the default.
+FROM ${BASE} AS cpu
 WORKDIR /app
 COPY --from=dependencies /app/node_modules node_modules
 COPY --from=build /app/dist dist

@@ -26,6 +26,8 @@ const onIntegers: Fault = ({ inputs: [first] }) => mayBe(first, /int/) && 'it is
 const withNoAxes: Fault = ({ attributes }) =>
   Boolean(attributes.noop_with_empty_axes) && 'with no axes it returns its input unchanged';
 
+const nearZero: Fault = () => 'it loses most of its digits on negative values';
+
 const inexactOrUnchanged: Fault = (usage) => onIntegers(usage) || withNoAxes(usage);
 
 /** WebGPU promises a shader eight buffers, and the input takes one. */
@@ -43,6 +45,7 @@ const webgpuFaults: Readonly<Record<string, Fault>> = {
   Gemm: ({ inputs, rankAt }) =>
     inputs.length > 2 && inputs[2] !== null && rankAt !== undefined && !rankAt(2) && 'it crashes on a scalar C',
   MaxPool: ({ outputs }) => outputs.length > 1 && outputs[1] !== null && 'it gives no indices',
+  Mish: nearZero,
   Pad: ({ attributes }) => attributes.mode === 'wrap' && 'it wraps wrongly when a pad is negative',
   Pow: onIntegers,
   ReduceL1: withNoAxes,
@@ -65,6 +68,7 @@ const webgpuFaults: Readonly<Record<string, Fault>> = {
     'it takes the wrong elements when a step is negative',
   Softmax: ({ attributes: { axis = -1 }, rankAt }) =>
     axis !== -1 && axis !== (rankAt?.(0) ?? 0) - 1 && 'it fails on some shapes when the axis is not the last',
+  Softplus: nearZero,
   Split: ({ outputs }) => outputs.length > mostSplitOutputs && `it may fail with over ${mostSplitOutputs} outputs`,
 };
 

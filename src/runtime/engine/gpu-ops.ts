@@ -69,7 +69,7 @@ export async function vetGraph(gpu: Gpu, graph: Graph, lowered: Graph): Promise<
 /** With no elements to work on, many GPU kernels fail or crash. The CPU's gives the result, which stays in host memory. */
 export function hasNothingToRead({ op }: Node, data: readonly HostTensor[]): boolean {
   const isEmpty = (tensor: HostTensor): boolean => countOf(tensor) === 0;
-  return op === 'Concat' ? data.every(isEmpty) : data.some(isEmpty);
+  return op === 'Concat' || op === 'CastLike' ? data.every(isEmpty) : data.some(isEmpty);
 }
 
 type Inputs = readonly (HostTensor | undefined)[];

@@ -36,6 +36,8 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
   const dtypesOf = (names: readonly string[]) =>
     names.map((name) => (name ? dtypeOfOnnxNumber(types.get(name)?.elementType) : null));
   const isFaulty = (node: NodeProto): boolean => {
+    // Many GPU kernels fail on an empty tensor.
+    if (node.opType !== 'Concat' && types.get(node.input[0]!)?.sizes.includes(0)) return true;
     const [inputs, outputs] = [dtypesOf(node.input), dtypesOf(node.output)];
     const constantAt = (position: number) => {
       const proto = constants.get(node.input[position]!);

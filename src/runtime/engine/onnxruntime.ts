@@ -70,6 +70,7 @@ function optionsOn({ provider, index, cpuNodes, kept }: Target, options: Options
     ...(cpuNodes.length > 0 && { forceCpuNodeNames: cpuNodes }),
     // Sessions share an engine, so an index that is out of range must not reach another's buffer.
     enableRobustness: true,
+    enableMatmulFp32Accumulation: true,
     // The default keeps freed buffers, up to gigabytes of them.
     storageBufferCacheMode: 'lazyRelease',
   };
@@ -127,7 +128,8 @@ export class CompiledModel {
     for (const [position, input] of inputs.entries()) {
       const { dtype, shape } = input;
       feeds[this.#inputNames[position]!] =
-        input instanceof GpuTensor
+        // A model on the CPU would take a GPU buffer's handle for its values.
+        this.target && input instanceof GpuTensor
           ? { type: dtype, dims: shape, gpuBuffer: input.buffer.native, location: 'gpu-buffer' }
           : { type: dtype, dims: shape, data: input.data, location: 'cpu' };
     }
