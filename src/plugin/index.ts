@@ -70,6 +70,6 @@ export interface Runtime {
     inputs: readonly (Tensor | number | boolean | readonly unknown[] | null)[],
     options: { device: string; attrs?: Readonly<Record<string, unknown>>; outputs?: number },
   ): Tensor[];
-  /** Calls back with the tensor's elements once the command has run. If that throws, the command fails. */
+  /** Calls back with the elements of each of its components once the command has run. If that throws, the command fails. */
   inspect(tensor: Tensor, look: (elements: readonly (number | bigint | boolean | string)[]) => void): void;
 }

@@ -1,13 +1,26 @@
 import type { DeviceKind, Parts, Runtime, Tensor } from './index.js';
 
-const combiners = { sum: 'Add', mean: 'Add', prod: 'Mul', min: 'Min', max: 'Max' };
+type Reduction = 'sum' | 'mean' | 'prod' | 'min' | 'max';
+
+/** Where one op can take every part, it does: its gradient is then shared evenly among ties, and a mean cannot overflow. */
+function combine(
+  parts: Parts,
+  reduction: Reduction,
+  op: (name: string, inputs: readonly (Tensor | number)[]) => Tensor,
+): Tensor {
+  if (reduction === 'min') return op('Min', parts);
+  if (reduction === 'max') return op('Max', parts);
+  if (reduction === 'mean' && ['float16', 'float32'].includes(parts[0]!.dtype)) return op('Mean', parts);
+  const total = parts.reduce((sofar, part) => op(reduction === 'prod' ? 'Mul' : 'Add', [sofar, part]));
+  return reduction === 'mean' ? op('Div', [total, parts.length]) : total;
+}
 
 /** Holds a tensor on each of its components, and runs each op once for each. */
 export const parallel: DeviceKind = ({ devices, refuse }) => {
   const replicate = (tensor: Tensor, runtime: Runtime): Parts => devices.map((device) => runtime.copy(tensor, device));
 
   /** It is worked out in one place, so that every component gets the very same numbers. */
-  function allReduce(parts: Parts, reduction: keyof typeof combiners, runtime: Runtime): Parts {
+  function allReduce(parts: Parts, reduction: Reduction, runtime: Runtime): Parts {
     const known = parts.flatMap(({ shape }) => (shape ? `[${shape.join()}]` : []));
     if (new Set(known).size > 1) refuse(`The components must have one shape, not ${known.join(' and ')}.`);
     const options = { device: devices[0]! };
@@ -19,8 +32,8 @@ export const parallel: DeviceKind = ({ devices, refuse }) => {
         { ...options, attrs: { axis: 0 } },
       );
     }
-    const total = parts.reduce((sofar, part) => runtime.op(combiners[reduction], [sofar, part], options)[0]!);
-    return replicate(reduction === 'mean' ? runtime.op('Div', [total, parts.length], options)[0]! : total, runtime);
+    const result = combine(parts, reduction, (name, inputs) => runtime.op(name, inputs, options)[0]!);
+    return replicate(result, runtime);
   }
 
   return {
@@ -28,7 +41,7 @@ export const parallel: DeviceKind = ({ devices, refuse }) => {
     copyOut: () => refuse('A tensor of a parallel device has a value on each component. Take them with "unpack".'),
     execute({ kind, name, attributes, inputs, run }, runtime) {
       if (kind === 'op' && name === 'AllReduce') {
-        return [allReduce(inputs[0]!, (attributes.reduction ?? 'sum') as keyof typeof combiners, runtime)];
+        return [allReduce(inputs[0]!, (attributes.reduction ?? 'sum') as Reduction, runtime)];
       }
       const outputs = devices.map((device, component) =>
         run(

@@ -8,6 +8,7 @@ import { EagerEmitter, handleOf } from '../emitter.js';
 import { StandIn } from '../functions/stand-in.js';
 import type { Handle } from '../handle.js';
 import { isBare, tensorFromBare } from '../ops/operands.js';
+import { unpackedOn } from '../placement/copies.js';
 import { clipByNorm, optimizerFor, withRowsOf } from '../variables/optimizers.js';
 import { assignAll, withLocks } from '../variables/update.js';
 import { PrivateVariable, SharedVariable, Variable } from '../variables/variable.js';
@@ -107,7 +108,7 @@ function parametersOf(
     const gradient = givenAs(context, given, variable.dtype, `The gradient for ${quote(name)}`);
     const target = context.targetOf(variable.summary);
     if (target) context.session.placement.admit(gradient, target, `The gradient for ${quote(name)}`);
-    return { name, variable, gradient: emitter.on(target).resident(gradient), state: [] };
+    return { name, variable, gradient: unpackedOn(emitter.on(target).resident(gradient), target), state: [] };
   });
 }
 

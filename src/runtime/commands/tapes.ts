@@ -9,6 +9,7 @@ import { Handle } from '../handle.js';
 import { mayMatch } from '../ops/sizes.js';
 import type { Term } from '../ops/term.js';
 import { Composite } from '../placement/composite.js';
+import { unpackedOn } from '../placement/copies.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers, Report } from './context.js';
 import { givenAs } from './given.js';
@@ -170,7 +171,7 @@ function sumOfReads(source: string, parts: readonly Term[]): Term {
   });
 }
 
-/** An output gradient has a component for each of its target's, or else serves for all of them. */
+/** An output gradient has a component for each of its target's, or else serves for all. A packed one goes by device. */
 function seedFor(
   emitter: EagerEmitter,
   name: string,
@@ -184,7 +185,8 @@ function seedFor(
   if (given == null) return emitter.evaluate(() => filledLike(target, 1));
 
   const subject = `The output gradient for ${quote(name)}`;
-  const seeds = context.componentsOf(emitter.resident(givenAs(context, given, whole.dtype, subject)));
+  const value = emitter.resident(givenAs(context, given, whole.dtype, subject));
+  const seeds = context.componentsOf(unpackedOn(value, emitter.target));
   if (seeds.length > 1 && seeds.length !== components.length) {
     throw invalid(`${subject} has ${seeds.length} components, but must have ${components.length}.`);
   }

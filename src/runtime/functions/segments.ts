@@ -30,10 +30,13 @@ export function callInSegments(
   const { model, label, resultCount } = callee;
   const { placement } = emitter.context.session;
   const values = new Map(model.inputs.map(({ name }, position) => [name, inputs[position]!]));
+  const valueOf = (name: string): Handle =>
+    values.get(name) ??
+    emitter.on(own).resident(tensorFromProto(model.graph.initializer.find((weight) => weight.name === name)!)!);
   for (const segment of (model.segments ??= segmentsOf(model))) {
     const { device, work } = segment;
     const there = emitter.on(device === undefined ? own : placement.find(device));
-    const fed = segment.inputs.map((name) => values.get(name)!);
+    const fed = segment.inputs.map(valueOf);
     const whyNot = (position: number) =>
       callee.options.whyNot?.(model.inputs.findIndex(({ name }) => name === segment.inputs[position]));
     const results =
@@ -43,10 +46,10 @@ export function callInSegments(
     for (const [position, name] of segment.outputs.entries()) values.set(name, results[position]!);
   }
   return model.outputs.map(({ name }, position) => {
-    const value = values.get(name) ?? tensorFromProto(model.graph.initializer.find((weight) => weight.name === name)!)!;
+    const value = valueOf(name);
     // The tapes have seen a variable's next value as a segment's output, and must not know it when it is read.
-    const isOwn = position < resultCount && !inputs.includes(value as Handle) && values.has(name);
-    return isOwn ? (value as Handle) : emitter.on(undefined, position < resultCount ? emitter.tapes : []).fresh(value);
+    if (position >= resultCount) return emitter.on(undefined, []).fresh(value);
+    return inputs.includes(value) ? emitter.on(own).fresh(value) : value;
   });
 }
 
@@ -74,7 +77,8 @@ function segmentsOf({ proto, graph }: Model): Segment[] {
     const made = new Set(nodes.flatMap(({ output }) => output));
     const inputs = [...new Set(nodes.flatMap(valuesRead))].filter((name) => !made.has(name) && !weights.has(name));
     const outputs = [...made].filter((name) => lastReaders.get(name)! > position);
-    if (reduction) return { device, inputs, outputs, work: reduction };
+    // A model has its weights inside it, and an AllReduce must be given one.
+    if (reduction) return { device, inputs: nodes[0]!.input, outputs, work: reduction };
     const node = nodes.map((each) => noted(each, { device: undefined }));
     const part = changed(graph, { node, input: inputs.map(declare), output: outputs.map(declare), valueInfo: [] });
     return { device, inputs, outputs, work: new Model(changed(proto, { graph: pruned(part) }), true) };

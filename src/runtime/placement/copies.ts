@@ -6,7 +6,7 @@ import type { EagerEmitter } from '../emitter.js';
 import { Handle } from '../handle.js';
 import { Step } from '../task.js';
 import { SharedVariable } from '../variables/variable.js';
-import { Composite } from './composite.js';
+import { Composite, packed } from './composite.js';
 import { CustomDevice } from './custom-device.js';
 
 /** A new tensor with the same values on another device. The bytes go through the server, unless it already has them. */
@@ -45,6 +45,11 @@ export function plainFor(emitter: EagerEmitter, handle: Handle, wanted: Place | 
   throw invalid(wanted ? `${lead}, and none on ${wanted.name}.` : `${lead}. Take them with "unpack".`);
 }
 
+/** A packed tensor's component on a device, if it has one there. Any other tensor stands for itself. */
+export function unpackedOn(handle: Handle, place: Place | undefined): Handle {
+  return (place && handle instanceof Composite && handle.place === packed && handle.partOn(place)) || handle;
+}
+
 /** What stands for a tensor on a custom device. */
 export function customFor(emitter: EagerEmitter, handle: Handle, device: CustomDevice): Composite {
   const own = handle.place === device ? handle : handle instanceof Composite && handle.partOn(device);
@@ -62,7 +67,7 @@ function remembered(context: Context, handle: Handle, place: Place, make: () => 
   const known = handle.copies?.get(place);
   // One that another executor is still making could be cancelled, through no fault of this command.
   const isUsable = known?.copy.state === 'ready' || (known?.copy.state === 'pending' && known.executor === executor);
-  if (isUsable) return context.hold(known.copy);
+  if (isUsable && !handle.failure) return context.hold(known.copy);
   const copy = make();
   (handle.copies ??= new Map()).set(place, { copy: copy.pin(), executor });
   known?.copy.unpin();

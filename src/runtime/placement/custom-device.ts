@@ -13,7 +13,6 @@ import { signatureOf } from '../ops/signatures.js';
 import { Step } from '../task.js';
 import { Unready } from '../unready.js';
 import { Composite } from './composite.js';
-import { plainFor } from './copies.js';
 import type { Target } from './placement.js';
 
 export interface Request extends Pick<plugin.Operation, 'kind' | 'name' | 'attributes'> {
@@ -146,7 +145,7 @@ export class CustomDevice implements Place {
     } catch (error) {
       if (error instanceof EagerError || error instanceof Unready) throw error;
       this.log.warn({ err: error, device: this.name }, 'plugin failed');
-      const [line] = (error instanceof Error ? error.message : quote(error)).slice(0, 600).split('\n');
+      const [line] = (error instanceof Error ? String(error.message) : quote(error)).slice(0, 600).split('\n');
       const text = line!.replace(/(?:file:\/\/)?(?:\/[\w.+-]+){2,}/g, '…');
       throw new EagerError('INTERNAL', `The device ${this.name} failed: ${text}`, { reason: 'PLUGIN_FAILED' });
     } finally {
@@ -170,20 +169,26 @@ class Visit {
   readonly runtime: plugin.Runtime = {
     copy: (tensor, device) => this.showNew(this.emitter.on(this.target(device)).fresh(this.handleOf(tensor))),
     op: (name, inputs, { device, attrs = {}, outputs }) => {
-      const operands = inputs.map((input) => (input === null || isBare(input) ? input : this.handleOf(input)));
-      const results = this.emitter.on(this.target(device)).apply(signatureOf(name), operands, attrs, outputs);
-      return results.map((result) => this.showNew(result!));
+      const there = this.emitter.on(this.target(device));
+      const operands = inputs.map((input) => {
+        if (input === null || isBare(input)) return input;
+        const handle = this.handleOf(input);
+        // The devices beneath may be custom too, and no op takes its inputs from two of those.
+        return handle.place instanceof CustomDevice ? there.beside(handle, { place: there.target! }) : handle;
+      });
+      return there.apply(signatureOf(name), operands, attrs, outputs).map((result) => this.showNew(result!));
     },
     inspect: (tensor, look) => {
       const { task } = this.emitter.context;
-      const handle = plainFor(this.emitter, this.handleOf(tensor), undefined);
-      const step = new Step(task, handle.device, { kind: 'read' }, [handle], []);
-      (task.checks ??= []).push(() =>
-        this.device.guarded(
-          () => look(elementsOf(step.value!)),
-          () => {},
-        ),
-      );
+      for (const handle of this.handleOf(tensor).components) {
+        const step = new Step(task, handle.device, { kind: 'read' }, [handle], []);
+        (task.checks ??= []).push(() =>
+          this.device.guarded(
+            () => look(elementsOf(step.value!)),
+            () => {},
+          ),
+        );
+      }
     },
   };
 

@@ -126,14 +126,9 @@ export function dispatchCall(emitter: EagerEmitter, callee: Callee, operands: re
     // What a function has captured is not the caller's to copy, and nor is it known where a placed one needs its inputs.
     position < inputNames.length && !model.isPlaced ? `The input ${quote(inputNames[position])}` : undefined,
   );
-  const withKey = (given: readonly Operand[]): readonly Operand[] => (draws ? [...given, drawKey(emitter)] : given);
   if (model.isPlaced && !trace) {
-    return callInSegments(
-      emitter,
-      callee,
-      withKey(operands).map((operand) => emitter.on(target).resident(operand)),
-      target,
-    );
+    const inputs = operands.map((operand) => emitter.on(target).resident(operand));
+    return callInSegments(emitter, callee, draws ? [...inputs, keyOn(emitter, target)] : inputs, target);
   }
   if (target instanceof CustomDevice) {
     context.session.placement.placed(name, target);
@@ -150,7 +145,8 @@ export function dispatchCall(emitter: EagerEmitter, callee: Callee, operands: re
   const work = { kind: 'call' as const, model, notes: trace && { device: emitter.target?.name } };
   const device = ableDevice(emitter, target, work);
   placed(emitter, name, device);
-  const inputs = withKey(operands).map((operand) => resident(emitter, plain(emitter, operand, target), device));
+  const inputs = operands.map((operand) => resident(emitter, plain(emitter, operand, target), device));
+  if (draws) inputs.push(keyOn(emitter, device));
   const outputs = model.outputs.map(({ dtype }) => context.hold(new Handle(dtype, device)));
   for (const [position, output] of outputs.entries()) output.shape = model.certainShapes[position];
   const fed = trace ? inputs : inputs.map((input) => onDevice(context, input, device));
@@ -224,6 +220,20 @@ function drawKey(emitter: EagerEmitter, ownSeed?: number): Operand {
   const key = session.draws.nextKey(ownSeed);
   if (!trace || ownSeed !== undefined) return key;
   return emitter.apply(signatureOf('BitwiseXor'), [trace.key, key], {}, 1)[0]!;
+}
+
+/** A function's key. Each component of a custom device gets its own. */
+function keyOn(emitter: EagerEmitter, target: Target): Handle {
+  if (!(target instanceof CustomDevice)) return resident(emitter, drawKey(emitter), target);
+  const run = (beneath: Target) => [keyOn(emitter, beneath)];
+  return target.execute(emitter, {
+    kind: 'call',
+    name: 'a random key',
+    attributes: {},
+    inputs: [],
+    outputCount: 1,
+    run,
+  })[0]!;
 }
 
 /** A rule sees the required outputs, which the kernel makes anyway, and Dropout's mask, whoever asked for them. */

@@ -5,6 +5,7 @@ import { call } from '../../models.js';
 import {
   assign,
   cpu,
+  endless,
   eventually,
   gradient,
   op,
@@ -149,6 +150,53 @@ t.test('a data-parallel training step, eager and traced', async (t) => {
   t.strictSame(await parts('w', start, traced('f', { x: ['float32'] }, step, []), call('f', ['x'])), [[-0.5], [-0.5]]);
 });
 
+t.test('AllReduce takes every number, and shares a gradient evenly among ties', async (t) => {
+  for (const dtype of ['float16', 'float64', 'int8', 'uint64']) {
+    for (const [reduction, result] of Object.entries({ sum: 8, mean: 4, prod: 12, min: 2, max: 6 })) {
+      const found = await parts('y', pair('x', tensor(dtype, 2), 6), allReduce(reduction));
+      t.strictSame(found, [[result], [result]], `${reduction} of ${dtype}`);
+    }
+  }
+  t.strictSame(await parts('y', pair('x', tensor('float16', 40000), 40000), allReduce('mean')), [[40000], [40000]]);
+  const tied = [create('THREE:0', 'parallel', 'CPU:0', 'CPU:1', 'CPU:0'), pack('x', [1, 1, 1], 'THREE:0')];
+  const differentiate = [tape('t', ['x']), allReduce('max'), gradient('t', ['y'], ['x'], { outputs: ['g'] })];
+  t.strictSame(await parts('g', tied, differentiate), [[1], [1], [1]]);
+});
+
+t.test('a traced AllReduce takes constants, and leaves each component its own random numbers', async (t) => {
+  const run = (...body) =>
+    parts('y', traced('f', { x: ['float32'] }, body, 'y'), pair('x', 1, 2), call('f', ['x'], { outputs: ['y'] }));
+  t.strictSame(await run(allReduce('sum', 1)), [[2], [2]]);
+  const sum = op('AllReduce', ['x'], ['sum']);
+  t.strictSame(await run(tape('t', ['x']), sum, gradient('t', ['sum'], ['x'], { outputs: ['y'] })), [[2], [2]]);
+  const [first, second] = await run(sum, op('RandomUniformLike', ['x'], ['noise']), op('Add', ['sum', 'noise'], ['y']));
+  t.not(first[0], second[0]);
+});
+
+t.test('custom devices stack', async (t) => {
+  await session.run(
+    create('A:0', 'finite', 'CPU:0'),
+    create('A:1', 'finite', 'CPU:1'),
+    create('ABOVE:0', 'parallel', 'A:0', 'A:1'),
+    create('AROUND:0', 'finite', 'PARALLEL:0'),
+  );
+  t.strictSame(await parts('y', pack('x', [1, 2], 'ABOVE:0'), allReduce()), [[3], [3]]);
+  t.match(await last(pair('x', 1, -1), op('Sqrt', ['x'], 1, on('AROUND:0'))), { message: /result of Sqrt has 1 / });
+});
+
+t.test("a component's failure does not wait for the others", async (t) => {
+  const busy = await server.session({ cpuDevices: 2 });
+  await busy.run(
+    create('PARALLEL:0', 'parallel', 'CPU:0', 'CPU:1'),
+    pair('i', tensor('int64', 0), 9),
+    pair('d', [1], [1]),
+  );
+  await busy.run({ type: 'executor.create', name: 'side', async: true });
+  await busy.run(endless('never', { executor: 'side' }));
+  t.match((await busy.run(op('Gather', ['d', 'i'], ['y']))).error, { code: 'INVALID_ARGUMENT', message: /^Gather.*9/ });
+  await busy.close();
+});
+
 t.test('calls, and their gradients', async (t) => {
   const start = [
     traced('f', { x: ['float32', 1] }, [op('Pow', ['x', 3], ['y'])], 'y'),
@@ -195,11 +243,14 @@ t.test('the logging device sees copies in, copies out and every op', async (t) =
     code: 'INVALID_ARGUMENT',
     message: /LOG:0 and .*PARALLEL:0/,
   });
-  t.match((await session.describe()).devices.at(3), {
-    name: named('LOG:0'),
-    kind: 'logging',
-    devices: [named('CPU:1')],
-  });
+  t.match(
+    (await session.describe()).devices.find(({ type }) => type === 'LOG'),
+    {
+      name: named('LOG:0'),
+      kind: 'logging',
+      devices: [named('CPU:1')],
+    },
+  );
 });
 
 t.test('device.create refuses', async (t) => {

@@ -196,6 +196,21 @@ t.test('packed handles', async (t) => {
     gradient('t', ['y'], ['p'], { outputs: ['g'] }),
   ];
   t.strictSame(values(await last(start, squared, unpack('g'))), [[0], [4], [0]]);
+  const seeded = gradient('t', ['p'], ['p'], { outputs: ['g'], outputGradients: ['q'] });
+  t.strictSame(
+    values(await last(start, pack('q', ['v2', 'v0', 'v1']), tape('t', ['p']), seeded, unpack('g'))),
+    [[1], [2], [3]],
+    'an output gradient goes by device, not by order',
+  );
+  const step = {
+    type: 'optimizer.step',
+    kind: 'sgd',
+    variables: ['v2'],
+    gradients: ['p'],
+    learningRate: 1,
+    clipNorm: 9,
+  };
+  t.strictSame((await last(start, step, read('v2'))).data, [0], "a variable takes its own device's gradient");
   t.match(await last(start, describe('p')), {
     device: named('COMPOSITE:0'),
     byteLength: 12,
@@ -223,3 +238,13 @@ t.test('devices run side by side, and a failure on one takes back what follows o
 });
 
 t.test('nothing is left', async (t) => t.match(await session.describe(), { tensors: 0, bytes: 0 }));
+
+t.test("an engine's death takes only its own device's tensors and copies", async (t) => {
+  const negate = (name, device) => session.run(op('Neg', [name], 1, on(device, { fetch })));
+  await session.run(put('here', many), put('there', many, on('CPU:1')));
+  await Promise.all([negate('here', 'CPU:1'), negate('there', 'CPU:0')]);
+  process.kill(server.engines[1], 'SIGKILL');
+  await eventually(async () => (await session.values('there')).reason === 'ENGINE_DIED');
+  t.equal((await negate('here', 'CPU:1')).results[0].outputs[0].data[99], -99, 'a lost copy is made again');
+  t.match((await negate('there', 'CPU:0')).error, { reason: 'ENGINE_DIED' }, 'a copy does not outlast its original');
+});
