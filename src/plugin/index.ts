@@ -23,9 +23,9 @@ export interface DeviceSetup {
   /** The full names of the devices beneath it, which are the only ones that it may use. */
   readonly devices: readonly string[];
   /** Writes to the server's log. */
-  log(fields: Readonly<Record<string, unknown>>, message: string): void;
+  readonly log: (fields: Readonly<Record<string, unknown>>, message: string) => void;
   /** Fails the command as the caller's mistake. Anything else that is thrown is reported as the plugin's. */
-  refuse(message: string): never;
+  readonly refuse: (message: string) => never;
 }
 
 /** It may not have been computed yet, and is valid only until the method that got it returns. */
@@ -59,17 +59,17 @@ export interface Operation {
   /** They have been copied in. null is an optional input that was skipped. */
   readonly inputs: readonly (Parts | null)[];
   /** Queues this very operation on other inputs, and gives its outputs. */
-  run(device: string, inputs: readonly (Tensor | null)[]): Tensor[];
+  readonly run: (device: string, inputs: readonly (Tensor | null)[]) => Tensor[];
 }
 
 export interface Runtime {
-  copy(tensor: Tensor, device: string): Tensor;
+  readonly copy: (tensor: Tensor, device: string) => Tensor;
   /** Queues an ONNX operator. A bare value takes its dtype as it does in a command. */
-  op(
+  readonly op: (
     name: string,
     inputs: readonly (Tensor | number | boolean | readonly unknown[] | null)[],
     options: { device: string; attrs?: Readonly<Record<string, unknown>>; outputs?: number },
-  ): Tensor[];
+  ) => Tensor[];
   /** Calls back with the elements of each of its components once the command has run. If that throws, the command fails. */
-  inspect(tensor: Tensor, look: (elements: readonly (number | bigint | boolean | string)[]) => void): void;
+  readonly inspect: (tensor: Tensor, look: (elements: readonly (number | bigint | boolean | string)[]) => void) => void;
 }

@@ -71,6 +71,12 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
     return new EagerEmitter(this.context, { target, tapes, subject: this.subject });
   }
 
+  /** One for a share of this one's own work, which the same rules of placement bind. */
+  handedTo(target: Target): EagerEmitter {
+    const { context, tapes, subject, isCallers } = this;
+    return new EagerEmitter(context, { target, tapes, subject, isCallers });
+  }
+
   /** Returns a handle for each output that was asked for. `names` are the operands', for errors. */
   apply(
     signature: Signature,

@@ -103,6 +103,10 @@ t.test('what the GPU lacks or gets wrong is refused, or softly placed on the CPU
     t.match(await hard.last(command), { ...missing, message: /WebGPU/ }, command.op);
     t.match(await soft.last(command), { device: cpu, data }, command.op);
   }
+  const body = [op('Det', ['x'], ['y'], { device: 'GPU:0' })];
+  const placed = [traced('f', { x: ['float32', 1, 1] }, body, 'y'), call('f', [[[2.5]]], { fetch: true })];
+  t.match(await hard.last(placed), missing, "a function's node that asks for the GPU");
+  t.match(await soft.last(placed), { device: cpu, data: [2.5] });
   t.match(await soft.last(fetched('Slice', [row, [3], [5]])), { device: gpu, data: [3, 4] });
 });
 

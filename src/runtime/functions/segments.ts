@@ -35,14 +35,14 @@ export function callInSegments(
     emitter.on(own).resident(tensorFromProto(model.graph.initializer.find((weight) => weight.name === name)!)!);
   for (const segment of (model.segments ??= segmentsOf(model))) {
     const { device, work } = segment;
-    const there = emitter.on(device === undefined ? own : placement.find(device));
+    const target = device === undefined ? own : placement.find(device);
     const fed = segment.inputs.map(valueOf);
     const whyNot = (position: number) =>
       callee.options.whyNot?.(model.inputs.findIndex(({ name }) => name === segment.inputs[position]));
     const results =
       work instanceof Model
-        ? there.call(new Callee(work, label, { whyNot, blame: callee.options.blame }), fed)
-        : there.apply(allReduce, fed, { reduction: work }, 1);
+        ? emitter.handedTo(target).call(new Callee(work, label, { whyNot, blame: callee.options.blame }), fed)
+        : emitter.on(target).apply(allReduce, fed, { reduction: work }, 1);
     for (const [position, name] of segment.outputs.entries()) values.set(name, results[position]!);
   }
   return model.outputs.map(({ name }, position) => {

@@ -18,7 +18,7 @@ import type { Target } from './placement.js';
 export interface Request extends Pick<plugin.Operation, 'kind' | 'name' | 'attributes'> {
   readonly inputs: readonly (Composite | null)[];
   readonly outputCount: number;
-  run(target: Target, inputs: readonly (Handle | null)[]): Handle[];
+  readonly run: (target: Target, inputs: readonly (Handle | null)[]) => Handle[];
 }
 
 const deepest = 8;

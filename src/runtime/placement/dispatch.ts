@@ -3,7 +3,7 @@ import { invalid, quote } from '../../protocol/errors.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import type { Tape } from '../autodiff/tape.js';
 import type { Device, Work } from '../devices/device.js';
-import { EagerEmitter } from '../emitter.js';
+import type { EagerEmitter } from '../emitter.js';
 import type { Callee } from '../functions/callee.js';
 import { callInSegments } from '../functions/segments.js';
 import { Handle } from '../handle.js';
@@ -68,7 +68,7 @@ export function dispatchOp(
     inputs: operands.map((operand) => operand && copiedIn(emitter, operand, target)),
     outputCount: wanted.filter(Boolean).length,
     run: (beneath, inputs) =>
-      dispatchOp(forComponent(emitter, beneath), operation, inputs).filter((output) => output !== null),
+      dispatchOp(emitter.handedTo(beneath), operation, inputs).filter((output) => output !== null),
   });
   return wanted.map((isWanted) => (isWanted ? outputs.shift()! : null));
 }
@@ -138,7 +138,7 @@ export function dispatchCall(emitter: EagerEmitter, callee: Callee, operands: re
       attributes: {},
       inputs: operands.map((operand) => copiedIn(emitter, operand, target)),
       outputCount: model.outputs.length,
-      run: (beneath, inputs) => dispatchCall(forComponent(emitter, beneath), callee, inputs as Handle[]),
+      run: (beneath, inputs) => dispatchCall(emitter.handedTo(beneath), callee, inputs as Handle[]),
     });
   }
 
@@ -196,10 +196,6 @@ function ableDevice(
 
 function placed({ context }: EagerEmitter, name: string, device: Device): void {
   if (!context.trace) context.session.placement.placed(name, device);
-}
-
-function forComponent({ context, tapes, subject, isCallers }: EagerEmitter, target: Target): EagerEmitter {
-  return new EagerEmitter(context, { target, tapes, subject, isCallers });
 }
 
 function plain(emitter: EagerEmitter, operand: Operand, target: Device): Operand {
