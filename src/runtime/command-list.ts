@@ -26,6 +26,8 @@ export class CommandList implements Waiter {
   readonly #context: ListContext;
   /** The executors that the list has had its turn on, by name. */
   readonly #executors = new Map<string, Executor>();
+  /** The executors in whose lines the list stands, and how many of its commands on each are unsettled. */
+  readonly #lines = new Map<string, number>();
   #malformed: EagerError | undefined;
   #failure: EagerError | undefined;
   /** Set once no further command may be accepted, to the error that the rest get. */
@@ -49,6 +51,7 @@ export class CommandList implements Waiter {
     } catch (error) {
       this.#malformed = session.toPublicError(error);
     }
+    for (const name of this.commands.map(executorOf)) this.#lines.set(name, (this.#lines.get(name) ?? 0) + 1);
   }
 
   /** Whether the caller should be slowed, because an executor of this list is past its in-flight limit. */
@@ -208,9 +211,13 @@ export class CommandList implements Waiter {
 
   readonly #onSettled = (task: Task): void => {
     const command = this.commands[task.index];
-    if (command) this.session.turns.settled(executorOf(command));
+    const name = command && executorOf(command);
+    if (name !== undefined) {
+      this.session.turns.settled(name);
+      if (this.#lines.has(name)) this.#lines.set(name, this.#lines.get(name)! - 1);
+    }
     if (task.error && !this.#failure) {
-      const executor = command && this.#executors.get(executorOf(command));
+      const executor = name === undefined ? undefined : this.#executors.get(name);
       if (task.error.code === 'CANCELLED') this.#stop ??= task.error;
       else if (executor?.async === false) this.#stop = aborted(task.error);
       if (task.halts || this.#stop) this.#failure = task.error;
@@ -223,17 +230,15 @@ export class CommandList implements Waiter {
   };
 
   #answered = false;
-  #released = false;
 
   #progress(): void {
     const { session } = this;
     const finished = this.#unsettled === 0;
-    if (!this.#released || finished) {
-      this.#released = true;
-      for (const name of new Set(this.commands.map(executorOf))) {
-        // A synchronous executor starts a list only when the last has finished.
-        if (finished || this.#executors.get(name)?.async !== false) session.turns.leave(this, name);
-      }
+    for (const [name, unsettled] of this.#lines) {
+      // A synchronous executor starts a list only when the last one's commands on it have finished.
+      if (unsettled > 0 && this.#executors.get(name)?.async === false) continue;
+      this.#lines.delete(name);
+      session.turns.leave(this, name);
     }
     if (!this.#answered && this.#awaited.size === 0) {
       this.#answered = true;

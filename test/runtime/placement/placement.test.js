@@ -237,6 +237,14 @@ t.test('devices run side by side, and a failure on one takes back what follows o
   await busy.close();
 });
 
+t.test("a list's work on another executor does not hold up a synchronous one", async (t) => {
+  const busy = await server.session({ cpuDevices: 2 });
+  const side = { type: 'executor.create', name: 'side', async: true };
+  t.equal((await busy.run(side, endless('never', on('CPU:1', { executor: 'side' })))).status, 202);
+  t.strictSame(values((await busy.run(op('MatMul', [M, M], 1, { fetch }))).results[0]), [MM]);
+  await busy.close();
+});
+
 t.test('nothing is left', async (t) => t.match(await session.describe(), { tensors: 0, bytes: 0 }));
 
 t.test("an engine's death takes only its own device's tensors and copies", async (t) => {
