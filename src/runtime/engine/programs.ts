@@ -1,8 +1,10 @@
 /** Runs graphs, through a bounded cache of their compiled kernels. */
 import { deserialize } from 'node:v8';
 import { LRUCache } from 'lru-cache';
+import { storage, type FixedDtype } from '../../protocol/dtypes.js';
 import { maximumRank } from '../../protocol/limits.js';
 import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import { einsumShape } from '../ops/einsum.js';
 import type { Graph } from '../ops/graph.js';
 import { guard, mend } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
@@ -81,6 +83,7 @@ export class Programs {
     guard(node, operands);
     if (this.gpu) guardGpu(node, operands);
 
+    if (node.op === 'Einsum' && inputs.some((input) => countOf(input) === 0)) return this.#emptyEinsum(program, inputs);
     const [first] = inputs;
     if (!reshaping.has(node.op) || countOf(first!) < viewElements) return this.#compute(program, inputs);
     return then(program.sizer.infer(inputs), ([shape]) => {
@@ -103,6 +106,18 @@ export class Programs {
       for (const shape of shapes) elements += elementCount(shape);
       return then(this.#kernelFor(program, inputs, elements), (kernel) => this.#execute(kernel, inputs, elements));
     });
+  }
+
+  /** The kernel may divide by zero, and every sum is zero anyway. Inference checks the equation. */
+  async #emptyEinsum({ graph, sizer }: Program, inputs: readonly HostTensor[]): Promise<HostTensor[]> {
+    await sizer.infer(inputs);
+    const shape = einsumShape(
+      graph.nodes[0]!.attributes.equation as string,
+      inputs.map((input) => input.shape),
+    );
+    const dtype = graph.outputs[0]!.dtype as FixedDtype;
+    this.#checkRoom(graph, [shape], inputs);
+    return [{ dtype, shape, data: new storage[dtype](elementCount(shape)) }];
   }
 
   #prepare(text: string): Program {

@@ -1,10 +1,10 @@
 /** The operators for which ONNX's inference gives other sizes than the kernel does. A gradient would be built on those. */
 import type { NodeProto } from 'onnx-buf';
 import { elementsOf } from '../../protocol/values.js';
-import { spellOut } from '../autodiff/rules/einsum.js';
 import { padsItself, type WindowAttributes } from '../autodiff/rules/windows.js';
 import type { Dimensions } from '../handle.js';
 import { attributesFromProto } from '../onnx/protos.js';
+import { spellOut } from '../ops/einsum.js';
 import { broadcast } from './size-flow.js';
 import { freshSymbol } from './symbols.js';
 import type { Traced } from './traced.js';

@@ -28,6 +28,13 @@ t.test('the lowest integer divided by -1 wraps', async (t) => {
   }
 });
 
+t.test('an Einsum over nothing is zeros', async (t) => {
+  const empty = (...shape) => tensor('float32', [], shape);
+  const einsum = (...inputs) => server.op('Einsum', inputs, { equation: 'ncs,nms->cm' });
+  t.match((await einsum(empty(0, 1, 3), empty(0, 2, 3))).outputs, [{ shape: [1, 2], data: [0, 0] }]);
+  t.match((await einsum(empty(0, 1, 3), empty(0, 2, 4))).error, { message: /label s/ });
+});
+
 t.test('inputs of the wrong rank, and 4-bit outputs, are refused', async (t) => {
   for (const command of [
     op('Conv', [[1], [1]]),

@@ -1,27 +1,8 @@
-import { EagerError } from '../../../protocol/errors.js';
+import { spellOut } from '../../ops/einsum.js';
 import { isFixed, type Sizes } from '../../ops/sizes.js';
 import { op, range, type Term } from '../../ops/term.js';
 import { rule, type Rules } from '../rule.js';
 import { positions } from './placing.js';
-
-const letters = [...'abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ'];
-
-/** An equation with its output stated, and a letter for each axis under an ellipsis. */
-export function spellOut(equation: string, ranks: readonly number[]): { inputs: string[]; output: string } {
-  const [left, right] = equation.replaceAll(' ', '').split('->') as [string, string?];
-  const inputs = left.split(',');
-  const hidden = inputs.map((labels, at) => ranks[at]! - labels.replace('...', '').length);
-  const most = Math.max(...hidden);
-  const spare = letters.filter((letter) => !left.includes(letter)).join('');
-  if (most > spare.length)
-    throw new EagerError('UNIMPLEMENTED', 'The gradient of Einsum needs a letter for each axis.');
-
-  const unrepeated = letters.filter((letter) => left.split(letter).length === 2).join('');
-  return {
-    inputs: inputs.map((labels, at) => labels.replace('...', spare.slice(most - hidden[at]!, most))),
-    output: (right ?? `...${unrepeated}`).replace('...', spare.slice(0, most)),
-  };
-}
 
 /** Clears what lies off the diagonal of the axes that share a label. */
 function onDiagonals(gradient: Term, labels: string, shape: Sizes): Term {
