@@ -3,6 +3,7 @@ import { isFloat } from '../dist/protocol/dtypes.js';
 import { stringifyJson } from '../dist/protocol/json-output.js';
 import { parameterAt, signatureOf } from '../dist/runtime/ops/signatures.js';
 import { isSizingInput } from '../dist/runtime/ops/traits.js';
+import { send } from './http.js';
 
 const precisions = {
   float16: { step: 2 ** -3, noise: 2 ** -10, tolerance: 2e-2, round: Math.fround },
@@ -29,8 +30,8 @@ export function randomSource(seed) {
 }
 
 async function run(url, commands) {
-  const response = await fetch(`${url}/v1/run`, { method: 'POST', body: stringifyJson({ commands }) });
-  const { error, results } = await response.json();
+  const { bytes } = await send(`${url}/v1/run`, { method: 'POST', body: stringifyJson({ commands }) });
+  const { error, results } = JSON.parse(bytes);
   if (error) throw Object.assign(new Error(error.message), error);
   return results;
 }

@@ -3,6 +3,7 @@ import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import WebSocket from 'ws';
 import { startServer } from '../scripts/server-process.js';
+import { send } from './http.js';
 
 export const cpu = '/job:localhost/replica:0/task:0/device:CPU:0';
 export const M = [
@@ -60,13 +61,13 @@ export async function serve(t, flags = [], { token, env } = {}) {
   /** Resolves to the reply's JSON fields, with `status`, and `headers` and `body` that comparisons do not see. */
   async function call(method, path, body, { headers, signal } = {}) {
     const isRaw = body === undefined || typeof body === 'string' || body instanceof Uint8Array;
-    const response = await fetch(server.url + path, {
+    const response = await send(server.url + path, {
       method,
       headers: { ...authorization, ...headers },
       body: isRaw ? body : JSON.stringify(body),
       signal,
     });
-    const bytes = Buffer.from(await response.arrayBuffer());
+    const { bytes } = response;
     const fields = response.headers.get('content-type')?.includes('json') ? JSON.parse(bytes) : {};
     const hidden = { headers: { value: response.headers }, body: { value: bytes } };
     return Object.defineProperties({ ...fields, status: response.status }, hidden);

@@ -6,7 +6,22 @@ import { explainProbe } from '../../dist/runtime/devices/find-gpus.js';
 import { lavapipe } from '../../scripts/gpu-server.js';
 import { cli } from '../../scripts/server-process.js';
 import { call, importModel, model, node, weight } from '../models.js';
-import { assign, cpu, eventually, gradient, M, MM, op, put, release, serve, tape, tensor, traced, variable } from '../support.js';
+import {
+  assign,
+  cpu,
+  eventually,
+  gradient,
+  M,
+  MM,
+  op,
+  put,
+  release,
+  serve,
+  tape,
+  tensor,
+  traced,
+  variable,
+} from '../support.js';
 
 const gpu = cpu.replace('CPU', 'GPU');
 const MiB = 2 ** 20;
@@ -115,13 +130,23 @@ t.test("inputs that the provider's kernels mishandle give the CPU's answers", as
   const none = tensor('float32', [], [0]);
   const column = tensor('float32', [7, 7, 7, 7], [4, 1]);
   t.match(await session.last(fetched('Gemm', [M, M, 1])), { device: gpu, data: MM.map((value) => value + 1) });
-  t.match(await session.last(fetched('Softmax', [column], { axis: 0 })), { device: gpu, data: [0.25, 0.25, 0.25, 0.25] });
+  t.match(await session.last(fetched('Softmax', [column], { axis: 0 })), {
+    device: gpu,
+    data: [0.25, 0.25, 0.25, 0.25],
+  });
   t.match(await session.last(op('MatMul', [none, none], ['zero']), describe('zero')), { backingDevice: cpu });
   t.strictSame(await session.values('zero'), [0]);
   const padded = fetched('ScatterND', [column, tensor('int64', [], [0, 2]), none]);
-  t.match(await session.last(padded), { data: [7, 7, 7, 7] }, "the CPU's kernel is given values, and not a GPU's buffer");
+  t.match(
+    await session.last(padded),
+    { data: [7, 7, 7, 7] },
+    "the CPU's kernel is given values, and not a GPU's buffer",
+  );
   for (const indices of [[4], tensor('int32', [-5])]) {
-    t.match(await session.last(fetched('Gather', [column, indices])), { code: 'INVALID_ARGUMENT', message: /out of range/ });
+    t.match(await session.last(fetched('Gather', [column, indices])), {
+      code: 'INVALID_ARGUMENT',
+      message: /out of range/,
+    });
   }
   const range = fetched('Range', [tensor('float32', ['NaN'], []), 1.5, 1.5]);
   t.match(await session.last(range), { message: /must be finite/ }, 'a guard reads values back');
@@ -135,7 +160,9 @@ t.test('a function keeps its weights on the GPU, and its faulty nodes off it', a
     inputs: { x: ['float32', 1, 256] },
     weights: {
       w: weight('float32', [256, 256], (at) => at % 256),
-      ...Object.fromEntries(steps.map(([name, value]) => [name, weight('int64', [1], [value * (name === 'end' ? 99 : 1)])])),
+      ...Object.fromEntries(
+        steps.map(([name, value]) => [name, weight('int64', [1], [value * (name === 'end' ? 99 : 1)])]),
+      ),
     },
     nodes: [node('MatMul', ['x', 'w'], 'h'), node('Slice', ['h', ...steps.map(([name]) => name)], 'y')],
     outputs: { y: ['float32', 1, 3] },
@@ -151,14 +178,32 @@ t.test('a function keeps its weights on the GPU, and its faulty nodes off it', a
 
 t.test("a function's output may be its input, and outlives both", async (t) => {
   const session = await open(t);
-  const same = model({ inputs: { x: ['float32', 2] }, nodes: [node('Neg', 'x', 'y')], outputs: { x: ['float32', 2], y: ['float32', 2] } });
-  await session.run(importModel('f', same), put('x', [1.5, 2]), call('f', ['x'], { outputs: ['a', 'b'] }), release('x', 'f'));
+  const same = model({
+    inputs: { x: ['float32', 2] },
+    nodes: [node('Neg', 'x', 'y')],
+    outputs: { x: ['float32', 2], y: ['float32', 2] },
+  });
+  await session.run(
+    importModel('f', same),
+    put('x', [1.5, 2]),
+    call('f', ['x'], { outputs: ['a', 'b'] }),
+    release('x', 'f'),
+  );
   await session.run(put('other', [8.5, 9]), op('Neg', ['other']));
-  t.strictSame([await session.values('a'), await session.values('b')], [[1.5, 2], [-1.5, -2]]);
+  t.strictSame(
+    [await session.values('a'), await session.values('b')],
+    [
+      [1.5, 2],
+      [-1.5, -2],
+    ],
+  );
 });
 
 t.test('a function with nothing for the GPU does not claim it', async (t) => {
-  const commands = [traced('f', { x: ['float64', 1] }, [op('Neg', ['x'], ['y'])], 'y'), call('f', [[2]], { fetch: true })];
+  const commands = [
+    traced('f', { x: ['float64', 1] }, [op('Neg', ['x'], ['y'])], 'y'),
+    call('f', [[2]], { fetch: true }),
+  ];
   t.match(await (await open(t)).last(commands), { ...missing, message: /none of the function's operators/ });
   t.match(await (await open(t, { softPlacement: true })).last(commands), { device: cpu, data: [-2] });
 });
@@ -181,7 +226,11 @@ t.test('variables, shared ones too, and gradients', async (t) => {
 
 t.test('a server whose GPU cannot be used does not start, and says what is missing', async (t) => {
   const start = (provider, variables) =>
-    spawnSync(process.execPath, [cli, 'serve', '--port', '0', '--gpu', provider], { env: variables, encoding: 'utf8', timeout: 60_000 });
+    spawnSync(process.execPath, [cli, 'serve', '--port', '0', '--gpu', provider], {
+      env: variables,
+      encoding: 'utf8',
+      timeout: 60_000,
+    });
   t.match(start('webgpu', { ...env, VK_DRIVER_FILES: '/nowhere.json' }), { status: 1, stderr: /no WebGPU adapter/ });
   t.match(start('cuda', {}), { status: 1, stderr: /--gpu cuda cannot be used: .*provider library is not installed/ });
 

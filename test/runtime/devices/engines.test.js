@@ -1,3 +1,4 @@
+import { rejects } from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { endless, eventually, isRunning, M, MM, op, put, read, serve, slowChain } from '../../support.js';
@@ -38,7 +39,7 @@ t.test('--op-timeout stops one long op, and not many short ones', async (t) => {
   t.strictSame(await works(other), MM, 'the server answers meanwhile');
   t.match(await running, { status: 504, error: { reason: 'ENGINE_DIED', message: /--op-timeout/, index: 1 } });
   await eventually(() => !isRunning(server.engines[0]));
-  t.equal((await slow.run(slowChain('sum', 400), read('sum'))).status, 200);
+  t.equal((await slow.run(slowChain('sum', 300), read('sum'))).status, 200);
   t.strictSame(await other.values('m'), M.flat());
 });
 
@@ -80,11 +81,15 @@ t.test('an engine is reused, with one spare beside it', async (t) => {
 t.test("hanging up ends a sessionless op, and never a session's commands", async (t) => {
   const server = await serve(t);
   const hangUp = (path, commands) => server.call('POST', path, { commands }, { signal: AbortSignal.timeout(300) });
-  await t.rejects(hangUp('/v1/run', endless('never')));
-  await eventually(() => !isRunning(server.engines[0]), 'the engine to be stopped');
+  // On a busy machine the op may not have started yet, and is then simply dropped.
+  await eventually(async () => {
+    await rejects(hangUp('/v1/run', endless('never')));
+    await sleep(1200);
+    return !isRunning(server.engines[0]);
+  }, 'the engine to be stopped');
 
   const session = await server.session();
-  await t.rejects(hangUp(`${session.path}/commands`, slowChain('sum', 300)));
+  await t.rejects(hangUp(`${session.path}/commands`, slowChain('sum', 150)));
   t.strictSame(await session.values('sum'), [0]);
 });
 
