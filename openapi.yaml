@@ -3006,6 +3006,13 @@ components:
                 minLength: 1
                 maxLength: 4096
             - type: "null"
+        device:
+          description: Where its variables go.
+          anyOf:
+            - type: string
+              maxLength: 256
+              description: A full or partial device name, such as "CPU:0".
+            - type: "null"
         replace:
           description: Binds the names even when they are in use.
           type:

@@ -29,7 +29,10 @@ const timedCalls = 7;
 function exportResNet(session) {
   return session.scope(({ randomNormal, trace }) => {
     const layer = (inputs, outputs, size, stride = 1, gain = 2) => {
-      const weights = randomNormal({ shape: [outputs, inputs, size, size], scale: Math.sqrt(gain / (inputs * size ** 2)) });
+      const weights = randomNormal({
+        shape: [outputs, inputs, size, size],
+        scale: Math.sqrt(gain / (inputs * size ** 2)),
+      });
       const attributes = { pads: new Array(4).fill(size >> 1), strides: [stride, stride] };
       return ({ conv }, features) => conv(features, weights, attributes);
     };
@@ -72,7 +75,10 @@ async function timeOn(session, model, pixels, device) {
 
 /** CUDA and nvidia-smi number cards differently, so this asks which one the engine is using. */
 function cudaCardOf(engine) {
-  const query = (what) => String(execFileSync('nvidia-smi', [what, '--format=csv,noheader'])).trim().split('\n');
+  const query = (what) =>
+    String(execFileSync('nvidia-smi', [what, '--format=csv,noheader']))
+      .trim()
+      .split('\n');
   const inUse = query('--query-compute-apps=pid,gpu_name').find((line) => line.startsWith(`${engine},`));
   return inUse?.replace(/^\d+, /, '') ?? [...new Set(query('--query-gpu=name'))].join(' or ');
 }

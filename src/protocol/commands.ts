@@ -194,6 +194,7 @@ export const commands = {
     trainable: valueNames
       .nullish()
       .describe('Names, in which * stands for any text. By default all that have a gradient.'),
+    device: device.describe('Where its variables go.'),
     replace,
   }),
   'function.describe': command('function.describe', "Tells a function's signature.", {

@@ -3,6 +3,7 @@ import { invalid, labelled, quote } from '../../protocol/errors.js';
 import { maximumNameLength } from '../../protocol/limits.js';
 import { decodeBase64, jsonLengthOf, slicePayload } from '../../protocol/tensor-json.js';
 import type { HostTensor } from '../../protocol/tensor.js';
+import { EagerEmitter } from '../emitter.js';
 import { anatomyOf, cut } from '../functions/anatomy.js';
 import { exportFunction } from '../functions/export.js';
 import { GraphFunction, type Capture } from '../functions/function.js';
@@ -23,6 +24,8 @@ export const functionHandlers: Handlers<Types> = {
       context.names.checkFree(name, replace);
       if (trainable && prefix == null)
         throw invalid('"trainable" needs "variables": a prefix for their names, which may be "".');
+      if (command.device != null && prefix == null)
+        throw invalid('"device" is for its "variables". A call has a device of its own.');
       const bytes = await bytesOf(command, context);
       const imported = await importFunction(bytes, context, {
         readExternal: uri == null ? undefined : (...place) => files.readBeside(uri, ...place),
@@ -92,7 +95,7 @@ async function bytesOf({ onnx, bytes, uri }: Command<'function.import'>, context
 
 /** Every name is checked before any is bound. */
 function makeVariables(
-  { name: functionName, replace }: Command<'function.import'>,
+  { name: functionName, device, replace }: Command<'function.import'>,
   prefix: string,
   weights: ReadonlyMap<string, HostTensor>,
   context: Context,
@@ -106,8 +109,9 @@ function makeVariables(
       `The name ${quote(name)} is longer than ${maximumNameLength} characters. Leave that weight out of "trainable".`,
     );
   }
+  const emitter = new EagerEmitter(context, { target: context.target(device), tapes: [] });
   return named.map(([name, value]) => {
-    const variable = new PrivateVariable(context.upload(value, context.device(undefined)));
+    const variable = new PrivateVariable(emitter.resident(value));
     context.names.bind(context.task, name, variable, replace);
     return { resource: variable, name };
   });

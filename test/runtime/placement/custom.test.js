@@ -1,7 +1,7 @@
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
 import { loadDeviceKinds } from '../../../dist/server/plugins.js';
-import { call } from '../../models.js';
+import { call, importModel, node, weight } from '../../models.js';
 import {
   assign,
   cpu,
@@ -213,6 +213,20 @@ t.test('calls, and their gradients', async (t) => {
     call('f', [], on('PARALLEL:0', { outputs: ['y'] })),
   );
   t.not(first[0], second[0], 'each component draws its own numbers');
+});
+
+t.test("an imported model's variables may be parallel", async (t) => {
+  const scaling = {
+    inputs: { x: ['float32'] },
+    weights: { w: weight('float32', [], [2]) },
+    nodes: [node('Mul', ['x', 'w'], 'y')],
+    outputs: { y: ['float32'] },
+  };
+  const start = [importModel('f', scaling, on('PARALLEL:0', { variables: '' })), pair('x', 1, 3), tape('t')];
+  t.strictSame(
+    await parts('g', start, call('f', ['x'], { outputs: ['y'] }), gradient('t', ['y'], ['w'], { outputs: ['g'] })),
+    [[1], [3]],
+  );
 });
 
 t.test('a component may be parallel', async (t) => {

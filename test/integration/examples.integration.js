@@ -2,11 +2,11 @@ import { execFile } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import t from 'tap';
-import { makeData } from '../examples/rank-embeddings.js';
-import { serve } from './support.js';
+import { makeData } from '../../examples/rank-embeddings.js';
+import { serve } from '../support.js';
 
 function runExample(name, parameters, env) {
-  const path = fileURLToPath(new URL(`../examples/${name}`, import.meta.url));
+  const path = fileURLToPath(new URL(`../../examples/${name}`, import.meta.url));
   return promisify(execFile)(process.execPath, [path, ...parameters], { env, timeout: 60_000 });
 }
 
