@@ -77,6 +77,7 @@ export abstract class WithFunctions extends WithOperators {
         ? { uri: source.uri }
         : { bytes: writer.bytes(ArrayBuffer.isView(source) ? source : new Uint8Array(source)) }),
       variables: variables ? prefix : undefined,
+      device: variables ? this.device : undefined,
       trainable: trainable && [...trainable],
     });
     writer.finish();
