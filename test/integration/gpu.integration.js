@@ -104,6 +104,7 @@ t.test('--gpu-memory refuses an op or a put, and nothing else is lost', async (t
 t.test('what the GPU lacks or gets wrong is refused, or softly placed on the CPU', async (t) => {
   const [hard, soft] = [await open(t), await open(t, { softPlacement: true })];
   const row = tensor('float32', [0, 1, 2, 3, 4]);
+  const halves = tensor('float16', new Array(4096).fill(1));
   for (const [command, data] of [
     [fetched('Det', [[[2.5]]]), [2.5]],
     [fetched('Add', [tensor('int64', [2 ** 40]), 1]), [2 ** 40 + 1]],
@@ -112,6 +113,7 @@ t.test('what the GPU lacks or gets wrong is refused, or softly placed on the CPU
     [fetched('Pad', [row, [-1, 1]], { mode: 'wrap' }), [1, 2, 3, 4, 1]],
     [fetched('ReduceLogSumExp', [tensor('float32', [500])]), [500]],
     [fetched('Softplus', [tensor('float32', [200])]), [200]],
+    [fetched('MatMul', [halves, halves]), [4096]],
     [fetched('ReduceL1', [tensor('float32', [-2])], { noop_with_empty_axes: 1 }), [2]],
     [fetched('ReduceMean', [tensor('int32', [2 ** 30, 2 ** 30, 2 ** 30])]), [2 ** 30]],
   ]) {

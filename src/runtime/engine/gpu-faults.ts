@@ -11,6 +11,8 @@ export interface Usage {
   readonly attributes: Attributes;
   readonly inputs: readonly Slot[];
   readonly outputs: readonly Slot[];
+  /** Whether a dtype that is not known may be float16, because its function has such values. */
+  readonly hasHalves?: boolean;
   /** These two are for the nodes of functions: an input's rank if it is known and not 0, and a small constant's values. */
   readonly rankAt?: (position: number) => number | undefined;
   readonly constantAt?: (position: number) => readonly number[] | undefined;
@@ -26,9 +28,16 @@ const onIntegers: Fault = ({ inputs: [first] }) => mayBe(first, /int/) && 'it is
 const withNoAxes: Fault = ({ attributes }) =>
   Boolean(attributes.noop_with_empty_axes) && 'with no axes it returns its input unchanged';
 
+const isHalf = ({ inputs: [first], hasHalves }: Usage): boolean =>
+  first === undefined ? Boolean(hasHalves) : first === 'float16';
+
+const inHalves: Fault = (usage) => isHalf(usage) && 'it adds up in float16, and so gets long sums wrong';
+
 const nearZero: Fault = () => 'it loses most of its digits on negative values';
 
-const inexactOrUnchanged: Fault = (usage) => onIntegers(usage) || withNoAxes(usage);
+function anyOf(...faults: Fault[]): Fault {
+  return (usage) => faults.map((fault) => fault(usage)).find(Boolean) ?? false;
+}
 
 /** WebGPU promises a shader eight buffers, and the input takes one. */
 const mostSplitOutputs = 7;
@@ -36,29 +45,38 @@ const mostSplitOutputs = 7;
 const webgpuFaults: Readonly<Record<string, Fault>> = {
   BatchNormalization: ({ attributes, outputs }) =>
     (Boolean(attributes.training_mode) || outputs.length > 1) && 'it has no training mode',
-  Conv({ attributes: { group = 1, kernel_shape, strides, dilations, pads }, rankAt }) {
+  Conv(usage) {
+    const { group = 1, kernel_shape, strides, dilations, pads } = usage.attributes;
     const lengths = [kernel_shape, strides, dilations].map((list) => (list as number[] | undefined)?.length);
-    const isVolume = lengths.includes(3) || (pads as number[] | undefined)?.length === 6 || rankAt?.(1) === 5;
-    return isVolume && group !== 1 && 'it has no groups in three dimensions';
+    const isVolume = lengths.includes(3) || (pads as number[] | undefined)?.length === 6 || usage.rankAt?.(1) === 5;
+    return isVolume && group !== 1 ? 'it has no groups in three dimensions' : inHalves(usage);
   },
+  ConvTranspose: inHalves,
+  CumSum: inHalves,
+  Einsum: inHalves,
   Expand: ({ inputs: [input] }) => mayBe(input, /uint8/) && 'it fails on a uint8 scalar',
-  Gemm: ({ inputs, rankAt }) =>
-    inputs.length > 2 && inputs[2] !== null && rankAt !== undefined && !rankAt(2) && 'it crashes on a scalar C',
+  Gemm(usage) {
+    const { inputs, rankAt } = usage;
+    const mayBeScalar = inputs.length > 2 && inputs[2] !== null && rankAt !== undefined && !rankAt(2);
+    return mayBeScalar ? 'it crashes on a scalar C' : inHalves(usage);
+  },
+  GlobalAveragePool: inHalves,
+  MatMul: inHalves,
   MaxPool: ({ outputs }) => outputs.length > 1 && outputs[1] !== null && 'it gives no indices',
   Mish: nearZero,
   Pad: ({ attributes }) => attributes.mode === 'wrap' && 'it wraps wrongly when a pad is negative',
   Pow: onIntegers,
   ReduceL1: withNoAxes,
-  ReduceL2: inexactOrUnchanged,
-  ReduceLogSum: inexactOrUnchanged,
+  ReduceL2: anyOf(onIntegers, withNoAxes, inHalves),
+  ReduceLogSum: anyOf(onIntegers, withNoAxes),
   ReduceLogSumExp: () => 'it overflows on large values',
-  ReduceMean: onIntegers,
+  ReduceMean: anyOf(onIntegers, inHalves),
   ReduceProd: onIntegers,
   ReduceSumSquare: withNoAxes,
   Resize(usage) {
     const { antialias, mode = 'nearest' } = usage.attributes;
     if (antialias) return 'it has no antialiasing';
-    if (mode === 'cubic' && mayBe(usage.inputs[0], /float16/)) return 'its cubic mode fails on float16';
+    if (mode === 'cubic' && isHalf(usage)) return 'its cubic mode fails on float16';
     return mode !== 'nearest' && onIntegers(usage);
   },
   Slice: ({ inputs, constantAt }) =>
@@ -66,10 +84,11 @@ const webgpuFaults: Readonly<Record<string, Fault>> = {
     inputs[4] !== null &&
     !constantAt?.(4)?.every((step) => step > 0) &&
     'it takes the wrong elements when a step is negative',
-  Softmax: ({ attributes: { axis = -1 }, rankAt }) =>
-    axis !== -1 && axis !== (rankAt?.(0) ?? 0) - 1 && 'it fails on some shapes when the axis is not the last',
+  Softmax: anyOf(inHalves, ({ attributes: { axis = -1 }, rankAt }) =>
+    axis !== -1 && axis !== (rankAt?.(0) ?? 0) - 1 && 'it fails on some shapes when the axis is not the last'),
   Softplus: nearZero,
   Split: ({ outputs }) => outputs.length > mostSplitOutputs && `it may fail with over ${mostSplitOutputs} outputs`,
+  ThresholdedRelu: (usage) => isHalf(usage) && 'it fails on float16',
 };
 
 export function faultOf(provider: Provider, usage: Usage): string | undefined {

@@ -1,7 +1,7 @@
 /** Decides which nodes of a function are kept off the GPU, and whether any is left to run there. */
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema, type GraphProto, type ModelProto, type NodeProto, type TensorProto } from 'onnx-buf';
-import { dtypeOfOnnxNumber } from '../../protocol/dtypes.js';
+import { dtypeOfOnnxNumber, onnxTypeNumbers } from '../../protocol/dtypes.js';
 import { elementsOf } from '../../protocol/values.js';
 import { untyped } from '../functions/inference.js';
 import { allNodes, namer, subgraphsOf } from '../onnx/graphs.js';
@@ -33,6 +33,7 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
   const graph = model.graph!;
   const types = await typesIn(model);
   const constants = constantsIn(graph);
+  const hasHalves = [...types.values()].some(({ elementType }) => elementType === onnxTypeNumbers.float16);
   const dtypesOf = (names: readonly string[]) =>
     names.map((name) => (name ? dtypeOfOnnxNumber(types.get(name)?.elementType) : null));
   const isFaulty = (node: NodeProto): boolean => {
@@ -45,9 +46,14 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
       return tensor && elementsOf(tensor).map(Number);
     };
     const rankAt = (position: number) => types.get(node.input[position]!)?.sizes.length || undefined;
-    const usage = { op: node.opType, attributes: attributesFromProto(node), inputs, outputs, rankAt, constantAt };
+    const usage = { op: node.opType, attributes: attributesFromProto(node), inputs, outputs, hasHalves, rankAt, constantAt };
     return faultOf(gpu.settings.provider, usage) !== undefined;
   };
+
+  // With its products on the CPU, the rest of a float16 function would only add copies, and round at each of them.
+  const touchesHalves = ({ input, output }: NodeProto): boolean => dtypesOf([...input, ...output]).includes('float16');
+  const keepsHalvesOff = graph.node.some((node) => touchesHalves(node) && isFaulty(node));
+  const staysOff = (node: NodeProto): boolean => isFaulty(node) || (keepsHalvesOff && touchesHalves(node));
 
   // The provider is told by name, one to a line, and a model's own names may be missing or repeated.
   const cpuNodes: string[] = [];
@@ -55,15 +61,15 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
   const marked = ({ node: nodes, ...rest }: GraphProto): GraphProto => ({
     ...rest,
     node: nodes.map((node) => {
-      if (!isFaulty(node)) return mapSubgraphs(node, marked);
+      if (!staysOff(node)) return mapSubgraphs(node, marked);
       cpuNodes.push(fresh(`${node.name.replace(/[\r\n\0].*/s, '')} on the CPU`));
-      return changed(node, { name: cpuNodes.at(-1)! });
+      return changed(mapSubgraphs(node, marked), { name: cpuNodes.at(-1)! });
     }),
   });
   const renamed = changed(model, { graph: marked(graph) });
 
   const computing = graph.node.filter(({ opType }) => !plumbing.has(opType));
-  const candidates = computing.filter((node) => !isFaulty(node));
+  const candidates = computing.filter((node) => !staysOff(node));
   return {
     bytes: cpuNodes.length > 0 ? encodeProto(renamed) : bytes,
     outputs: graph.output.map((output) => portFromProto(output)!),

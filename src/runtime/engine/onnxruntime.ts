@@ -70,7 +70,6 @@ function optionsOn({ provider, index, cpuNodes, kept }: Target, options: Options
     ...(cpuNodes.length > 0 && { forceCpuNodeNames: cpuNodes }),
     // Sessions share an engine, so an index that is out of range must not reach another's buffer.
     enableRobustness: true,
-    enableMatmulFp32Accumulation: true,
     // The default keeps freed buffers, up to gigabytes of them.
     storageBufferCacheMode: 'lazyRelease',
   };
