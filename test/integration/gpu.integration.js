@@ -201,6 +201,18 @@ t.test("a function's output may be its input, and outlives both", async (t) => {
   );
 });
 
+t.test('no fusion brings a node back to the GPU', async (t) => {
+  const session = await open(t);
+  const dense = model({
+    inputs: { x: ['float16', 1, 4096], other: ['float32', 1] },
+    weights: { w: weight('float16', [4096, 1], () => 1), b: weight('float16', [1], [4]) },
+    nodes: [node('MatMul', ['x', 'w'], 'h'), node('Add', ['h', 'b'], 'y'), node('Neg', 'other', 'z')],
+    outputs: { y: ['float16', 1, 1], z: ['float32', 1] },
+  });
+  const ones = tensor('float16', new Array(4096).fill(1), [1, 4096]);
+  t.match(await session.last(importModel('f', dense), call('f', [ones, [1]], { fetch: true })), { data: [4100] });
+});
+
 t.test('a function with nothing for the GPU does not claim it', async (t) => {
   const commands = [
     traced('f', { x: ['float64', 1] }, [op('Neg', ['x'], ['y'])], 'y'),

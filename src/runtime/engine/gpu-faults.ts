@@ -84,8 +84,11 @@ const webgpuFaults: Readonly<Record<string, Fault>> = {
     inputs[4] !== null &&
     !constantAt?.(4)?.every((step) => step > 0) &&
     'it takes the wrong elements when a step is negative',
-  Softmax: anyOf(inHalves, ({ attributes: { axis = -1 }, rankAt }) =>
-    axis !== -1 && axis !== (rankAt?.(0) ?? 0) - 1 && 'it fails on some shapes when the axis is not the last'),
+  Softmax: anyOf(
+    inHalves,
+    ({ attributes: { axis = -1 }, rankAt }) =>
+      axis !== -1 && axis !== (rankAt?.(0) ?? 0) - 1 && 'it fails on some shapes when the axis is not the last',
+  ),
   Softplus: nearZero,
   Split: ({ outputs }) => outputs.length > mostSplitOutputs && `it may fail with over ${mostSplitOutputs} outputs`,
   ThresholdedRelu: (usage) => isHalf(usage) && 'it fails on float16',

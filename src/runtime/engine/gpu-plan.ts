@@ -4,7 +4,7 @@ import { ModelProtoSchema, type GraphProto, type ModelProto, type NodeProto, typ
 import { dtypeOfOnnxNumber, onnxTypeNumbers } from '../../protocol/dtypes.js';
 import { elementsOf } from '../../protocol/values.js';
 import { untyped } from '../functions/inference.js';
-import { allNodes, namer, subgraphsOf } from '../onnx/graphs.js';
+import { allNodes, namer, subgraphsOf, valuesRead } from '../onnx/graphs.js';
 import { changed, mapSubgraphs } from '../onnx/messages.js';
 import { attributesFromProto, encodeProto, portFromProto, tensorFromProto, tensorInfo } from '../onnx/protos.js';
 import type { Value } from '../ops/graph.js';
@@ -46,7 +46,15 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
       return tensor && elementsOf(tensor).map(Number);
     };
     const rankAt = (position: number) => types.get(node.input[position]!)?.sizes.length || undefined;
-    const usage = { op: node.opType, attributes: attributesFromProto(node), inputs, outputs, hasHalves, rankAt, constantAt };
+    const usage = {
+      op: node.opType,
+      attributes: attributesFromProto(node),
+      inputs,
+      outputs,
+      hasHalves,
+      rankAt,
+      constantAt,
+    };
     return faultOf(gpu.settings.provider, usage) !== undefined;
   };
 
@@ -68,7 +76,7 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
   });
   const renamed = changed(model, { graph: marked(graph) });
 
-  const computing = graph.node.filter(({ opType }) => !plumbing.has(opType));
+  const computing = computingNodes(graph);
   const candidates = computing.filter((node) => !staysOff(node));
   return {
     bytes: cpuNodes.length > 0 ? encodeProto(renamed) : bytes,
@@ -76,6 +84,18 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
     cpuNodes,
     usesGpu: computing.length === 0 || (await anyLoads(gpu, model, candidates, types)),
   };
+}
+
+/** The nodes that work on the inputs' values, and not just on their shapes. If there are none, all that compute. */
+function computingNodes({ input, node: nodes }: GraphProto): NodeProto[] {
+  const fromInputs = new Set(input.map(({ name }) => name));
+  const readsInputs = (node: NodeProto): boolean => valuesRead(node).some((name) => fromInputs.has(name));
+  for (const node of nodes) {
+    if (node.opType === 'Shape' || node.opType === 'Size' || !readsInputs(node)) continue;
+    for (const name of node.output) fromInputs.add(name);
+  }
+  const computing = nodes.filter(({ opType }) => !plumbing.has(opType));
+  return computing.some(readsInputs) ? computing.filter(readsInputs) : computing;
 }
 
 function isSmall({ dims }: TensorProto): boolean {

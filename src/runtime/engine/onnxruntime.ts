@@ -76,6 +76,8 @@ function optionsOn({ provider, index, cpuNodes, kept }: Target, options: Options
   return {
     ...options,
     executionProviders: [provider === 'cuda' ? { name: 'cuda', deviceId: index } : webgpu],
+    // A fusion would give those nodes other names, and so bring them back to the GPU.
+    ...(cpuNodes.length > 0 && { graphOptimizationLevel: 'disabled' }),
     ...(options === opOptions && { extra: { session: { disable_cpu_ep_fallback: '1' } } }),
     ...(kept.length > 0 && { preferredOutputLocation: Object.fromEntries(kept.map((name) => [name, 'gpu-buffer'])) }),
   };
