@@ -114,6 +114,7 @@ t.test('what the GPU lacks or gets wrong is refused, or softly placed on the CPU
     [fetched('ReduceLogSumExp', [tensor('float32', [500])]), [500]],
     [fetched('Softplus', [tensor('float32', [200])]), [200]],
     [fetched('MatMul', [halves, halves]), [4096]],
+    [fetched('Softmax', [tensor('float32', [1, 1, 1, 1], [1, 4, 1])], {}, { opset: 11 }), [0.25, 0.25, 0.25, 0.25]],
     [fetched('ReduceL1', [tensor('float32', [-2])], { noop_with_empty_axes: 1 }), [2]],
     [fetched('ReduceMean', [tensor('int32', [2 ** 30, 2 ** 30, 2 ** 30])]), [2 ** 30]],
   ]) {

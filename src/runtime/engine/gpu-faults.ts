@@ -8,6 +8,7 @@ type Slot = Dtype | null | undefined;
 
 export interface Usage {
   readonly op: string;
+  readonly opset: number;
   readonly attributes: Attributes;
   readonly inputs: readonly Slot[];
   readonly outputs: readonly Slot[];
@@ -86,7 +87,7 @@ const webgpuFaults: Readonly<Record<string, Fault>> = {
     'it takes the wrong elements when a step is negative',
   Softmax: anyOf(
     inHalves,
-    ({ attributes: { axis = -1 }, rankAt }) =>
+    ({ opset, attributes: { axis = opset < 13 ? 1 : -1 }, rankAt }) =>
       axis !== -1 && axis !== (rankAt?.(0) ?? 0) - 1 && 'it fails on some shapes when the axis is not the last',
   ),
   Softplus: nearZero,

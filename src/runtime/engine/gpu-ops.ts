@@ -54,8 +54,8 @@ export async function vetGraph(gpu: Gpu, graph: Graph, lowered: Graph): Promise<
   // It only gives a tensor a second id.
   if (graph.nodes[0]!.op === 'Identity') return;
   const dtypesOf = (values: readonly (Value | null)[]) => values.map((value) => value && value.dtype);
-  for (const { op, attributes, inputs, outputs } of lowered.nodes) {
-    const usage = { op, attributes, inputs: dtypesOf(inputs), outputs: dtypesOf(outputs) };
+  for (const { op, opset, attributes, inputs, outputs } of lowered.nodes) {
+    const usage = { op, opset, attributes, inputs: dtypesOf(inputs), outputs: dtypesOf(outputs) };
     const fault = faultOf(gpu.settings.provider, usage);
     if (fault) throw kernelMissing(gpu, `is not trusted with this ${op}: ${fault}.`);
   }

@@ -6,7 +6,14 @@ import { elementsOf } from '../../protocol/values.js';
 import { untyped } from '../functions/inference.js';
 import { allNodes, namer, subgraphsOf, valuesRead } from '../onnx/graphs.js';
 import { changed, mapSubgraphs } from '../onnx/messages.js';
-import { attributesFromProto, encodeProto, portFromProto, tensorFromProto, tensorInfo } from '../onnx/protos.js';
+import {
+  attributesFromProto,
+  encodeProto,
+  opsetsOf,
+  portFromProto,
+  tensorFromProto,
+  tensorInfo,
+} from '../onnx/protos.js';
 import type { Value } from '../ops/graph.js';
 import { faultOf } from './gpu-faults.js';
 import { loads } from './gpu-ops.js';
@@ -32,6 +39,7 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
   const model = fromBinary(ModelProtoSchema, bytes);
   const graph = model.graph!;
   const types = await typesIn(model);
+  const opset = opsetsOf(model).get('')!;
   const constants = constantsIn(graph);
   const hasHalves = [...types.values()].some(({ elementType }) => elementType === onnxTypeNumbers.float16);
   const dtypesOf = (names: readonly string[]) =>
@@ -48,6 +56,7 @@ export async function plan(gpu: Gpu, bytes: Uint8Array): Promise<Plan> {
     const rankAt = (position: number) => types.get(node.input[position]!)?.sizes.length || undefined;
     const usage = {
       op: node.opType,
+      opset,
       attributes: attributesFromProto(node),
       inputs,
       outputs,
