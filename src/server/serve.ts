@@ -5,6 +5,7 @@ import { pino } from 'pino';
 import { keepFreedBuffers } from '../protocol/discard.js';
 import { findGpus } from '../runtime/devices/find-gpus.js';
 import { Tenant } from '../runtime/tenant.js';
+import { optimizeSooner } from '../runtime/warm-up.js';
 import type { Config } from './config.js';
 import { loadDeviceKinds } from './plugins.js';
 
@@ -39,6 +40,7 @@ export async function serve(config: Config): Promise<void> {
     const building = import('./app.js').then(({ buildApp }) => buildApp(config, tenant, log));
     const [app] = await Promise.all([building, tenant.start()]);
     await app.listen({ host, port });
+    optimizeSooner();
     log.info({ port: (app.server.address() as AddressInfo).port }, 'ready');
 
     const signal = await new Promise((resolve) => process.once('SIGINT', resolve).once('SIGTERM', resolve));

@@ -22,6 +22,8 @@ export interface EngineOptions extends EngineSettings {
 
 /** A longer list is sent in parts, so that the engine starts on it while the server is still accepting the rest. */
 const batchSize = 128;
+/** An engine that has nothing to do gets its first part sooner. */
+const firstBatchSize = 8;
 /** Small frees wait this long for a step to travel with, so that they don't wake the engine by themselves. */
 const freeDelayMilliseconds = 20;
 
@@ -111,7 +113,8 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     // Frees go first, so that a step can reuse their memory.
     if (this.#requests.size === 0) this.#addFrees();
     this.#addStep(id, lane, step);
-    if (this.#requests.size >= batchSize) this.#flush();
+    const isIdle = this.#steps.size <= this.#requests.size;
+    if (this.#requests.size >= (isIdle ? firstBatchSize : batchSize)) this.#flush();
     else this.#flushSoon();
   }
 

@@ -2,6 +2,7 @@
 import { writeSync } from 'node:fs';
 import { Socket, type SocketConstructorOpts } from 'node:net';
 import { keepFreedBuffers } from '../../protocol/discard.js';
+import { optimizeSooner } from '../warm-up.js';
 import { Gpu } from './gpu.js';
 import type { EngineSettings } from './programs.js';
 import {
@@ -16,6 +17,7 @@ import {
 import { Worker } from './worker.js';
 
 keepFreedBuffers();
+optimizeSooner();
 
 // Writes block, so that a reply has left before the next kernel takes the thread.
 const replies = new MessageWriter<Reply>((bytes) => {

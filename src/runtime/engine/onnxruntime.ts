@@ -35,8 +35,8 @@ export function functionOptions(skippedFusions: readonly string[]): Options {
   return {
     graphOptimizationLevel: 'all',
     extra: {
-      // Threads stay awake from node to node, and sleep as soon as the run ends.
-      session: { force_spinning_stop: '1' },
+      // Threads start each run asleep. With work in small blocks, one that wakes late holds up no node.
+      session: { intra_op: { allow_spinning: '0' }, dynamic_block_base: '4' },
       optimization: { disable_specified_optimizers: skippedFusions.join(';') },
     },
   };

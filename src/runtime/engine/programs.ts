@@ -8,6 +8,7 @@ import { einsumShape } from '../ops/einsum.js';
 import type { Graph } from '../ops/graph.js';
 import { guard, mend } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
+import { broadcasting } from '../ops/traits.js';
 import { guardGpu, hasNothingToRead, lowerFor, mendForGpu, vetGraph } from './gpu-ops.js';
 import { countOf, reshaped, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';
@@ -22,8 +23,11 @@ export interface EngineSettings {
   gpu?: GpuSettings;
 }
 
-/** Waking a kernel's threads costs more than they save on fewer elements than this. */
-const threadedElements = 2 ** 16;
+/** Waking a kernel's threads costs more than they save on fewer elements than this. It depends on the work for each. */
+function threadedElements(op: string): number {
+  if (broadcasting.has(op)) return 2 ** 20;
+  return op === 'MatMul' || op === 'Gemm' ? 2 ** 18 : 2 ** 16;
+}
 /** From this many elements on, an op that changes only the shape shares its input's bytes. */
 const viewElements = 2 ** 14;
 const reshaping = new Set(['Flatten', 'Reshape', 'Squeeze', 'Unsqueeze']);
@@ -146,8 +150,9 @@ export class Programs {
    * of sizes in full, because ONNX's inference takes one of unknown length for an empty one.
    */
   #kernelFor(program: Program, inputs: readonly HostTensor[], elements: number): Eventually<Kernel> {
+    const { op } = program.graph.nodes[0]!;
     // ScatterND's threads would race on an index that is given twice.
-    const isThreaded = elements >= threadedElements && !this.gpu && program.graph.nodes[0]!.op !== 'ScatterND';
+    const isThreaded = elements >= threadedElements(op) && !this.gpu && op !== 'ScatterND';
     const threads = isThreaded ? this.settings.threads : 1;
     const gpu = this.#gpuFor(program, inputs);
     let key = `${program.number} ${gpu ? 'gpu' : threads}`;

@@ -1,0 +1,9 @@
+import { setFlagsFromString } from 'node:v8';
+
+/**
+ * Node 20 has no middle tier of compiler, and by default leaves the path of a command unoptimised for its first few
+ * thousand runs. Later versions have one, and not this flag.
+ */
+export function optimizeSooner(): void {
+  if (process.versions.node.startsWith('20.')) setFlagsFromString('--interrupt-budget=16000');
+}
