@@ -4,7 +4,7 @@ import t from 'tap';
 import { commands } from '../dist/protocol/commands.js';
 import { httpStatuses, reasons } from '../dist/protocol/errors.js';
 import { serveOptions } from '../dist/server/config.js';
-import { serve } from './support.js';
+import { anyServer } from './support.js';
 
 const root = new URL('..', import.meta.url);
 const page = (path) => readFileSync(new URL(path, root), 'utf8');
@@ -28,7 +28,7 @@ t.test('the manual names every command, code, reason and flag', async (t) => {
 });
 
 t.test("the manual's programs print what their comments say", async (t) => {
-  const server = await serve(t);
+  const server = await anyServer(t);
   const programs = pages.flatMap((path) => [...page(path).matchAll(/```js\n(.*?)```/gs)].map(([, code]) => code));
   t.ok(programs.length > 0);
   for (const code of programs) {

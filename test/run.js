@@ -5,10 +5,12 @@
 import { readdirSync } from 'node:fs';
 import { availableParallelism } from 'node:os';
 import t from 'tap';
+import { serve } from './support.js';
 
 const suffix = process.argv[2];
 const timeoutSeconds = suffix === '.test.js' ? 120 : 900;
-const env = { ...process.env, ORT_DISABLE_TELEMETRY: '1', TAP_TIMEOUT: String(timeoutSeconds) };
+const { url } = await serve(t);
+const env = { ...process.env, SHARED_SERVER_URL: url, ORT_DISABLE_TELEMETRY: '1', TAP_TIMEOUT: String(timeoutSeconds) };
 
 t.setTimeout(0);
 t.jobs = Math.min(availableParallelism(), 4);

@@ -1,4 +1,4 @@
-import { model, node, weight } from '../../models.js';
+import { model, node, weight } from './models.js';
 
 export const rows = (dtype = 'float32') => [dtype, 'n', 'width'];
 

@@ -56,6 +56,19 @@ export async function serve(t, flags = [], { token, env } = {}) {
     const bug = server.logs.find(({ level, msg }) => level >= 50 || msg === 'engine output');
     if (bug) throw new Error(`The server logged ${JSON.stringify(bug)}`);
   });
+  return callerOf(t, server, token);
+}
+
+/**
+ * The server that `run.js` has started for all files, or else a new one. It is for tests that leave its engines, its logs and
+ * the tenant's objects alone, and saves each of them a start and V8's warm-up.
+ */
+export async function anyServer(t) {
+  const url = process.env.SHARED_SERVER_URL;
+  return url ? callerOf(t, { url, port: Number(new URL(url).port) }) : serve(t);
+}
+
+function callerOf(t, server, token) {
   const authorization = token ? { authorization: `Bearer ${token}` } : {};
 
   /** Resolves to the reply's JSON fields, with `status`, and `headers` and `body` that comparisons do not see. */
@@ -77,6 +90,7 @@ export async function serve(t, flags = [], { token, env } = {}) {
     const { id, error } = await call('POST', '/v1/sessions', options);
     if (error) throw new Error(error.message);
     const path = `/v1/sessions/${id}`;
+    if (!server.stop) t.teardown(() => call('DELETE', path));
     const run = (...commands) => call('POST', `${path}/commands`, { commands: commands.flat(Infinity) });
     return {
       id,

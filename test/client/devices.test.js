@@ -1,9 +1,9 @@
 import { grad, jit } from 'eagerd/client';
 import t from 'tap';
-import { serve } from '../support.js';
+import { anyServer } from '../support.js';
 import { inScope, items } from './support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const devicesOf = (tensors) =>
   Promise.all(tensors.map(async (tensor) => (await tensor.describe()).device.split('device:')[1]));
 const square = ({ mul }, x) => mul(x, x);

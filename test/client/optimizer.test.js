@@ -1,9 +1,9 @@
 import { connect, grad, valueAndGrad } from 'eagerd/client';
 import t from 'tap';
-import { M, serve, threeByTwo } from '../support.js';
+import { anyServer, M, threeByTwo } from '../support.js';
 import { inScope, items } from './support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const test = (name, body) => t.test(name, inScope(server, body));
 const square = ({ mul }, x) => mul(x, x);
 const rounded = async (tensors) => (await items(tensors)).map((value) => Number(value.toFixed(4)));

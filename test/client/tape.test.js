@@ -1,10 +1,10 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { grad, valueAndGrad } from 'eagerd/client';
 import t from 'tap';
-import { M, serve, threeByTwo } from '../support.js';
+import { anyServer, M, threeByTwo } from '../support.js';
 import { inScope, items } from './support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const test = (name, body) => t.test(name, inScope(server, body));
 const cube = ({ mul }, x) => mul(x, mul(x, x));
 

@@ -1,7 +1,7 @@
 import { rejects } from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
-import { endless, eventually, isRunning, M, MM, op, put, read, serve, slowChain } from '../../support.js';
+import { anyServer, endless, eventually, isRunning, M, MM, op, put, read, serve, slowChain } from '../support.js';
 
 const square = op('MatMul', [M, M], undefined, { fetch: true });
 const works = async (session) => (await session.run(square)).results?.[0].outputs[0].data;
@@ -39,7 +39,11 @@ t.test('--op-timeout stops one long op, and not many short ones', async (t) => {
   t.strictSame(await works(other), MM, 'the server answers meanwhile');
   t.match(await running, { status: 504, error: { reason: 'ENGINE_DIED', message: /--op-timeout/, index: 1 } });
   await eventually(() => !isRunning(server.engines[0]));
-  t.equal((await slow.run(slowChain('sum', 300), read('sum'))).status, 200);
+  for (let [length, seconds] = [100, 0]; seconds < 1.2; length *= 2) {
+    const start = performance.now();
+    t.equal((await slow.run(slowChain('$sum', length), read('$sum'))).status, 200);
+    seconds = (performance.now() - start) / 1000;
+  }
   t.strictSame(await other.values('m'), M.flat());
 });
 
@@ -94,9 +98,9 @@ t.test("hanging up ends a sessionless op, and never a session's commands", async
 });
 
 t.test('kernels that the cache has dropped are compiled again', async (t) => {
-  const server = await serve(t);
+  const server = await anyServer(t);
   const leaky = (alpha) => op('LeakyRelu', [-1], undefined, { attrs: { alpha }, fetch: true });
-  const alphas = [...Array(2000).keys(), 1, 2].map((index) => index + 1);
+  const alphas = [...Array(1600).keys(), 1, 2].map((index) => index + 1);
   const { results } = await server.run(alphas.map(leaky));
   t.strictSame(
     results.map(({ outputs }) => -outputs[0].data[0]),

@@ -3,9 +3,9 @@ import { join } from 'node:path';
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import t from 'tap';
-import { call, externalWeight, importModel, model, node } from '../../models.js';
-import { assign, eventually, op, serve, variable } from '../../support.js';
-import { rows, scaler, servingOf } from './support.js';
+import { call, externalWeight, importModel, model, node } from '../models.js';
+import { assign, eventually, op, serve, variable } from '../support.js';
+import { rows, scaler, servingOf } from '../serving.js';
 
 const floats = (...values) => Buffer.from(Float32Array.from(values).buffer);
 const external = (location) => scaler(externalWeight('float32', [1], { location, offset: 4 }));

@@ -6,7 +6,7 @@ import t from 'tap';
 import { dtypes } from '../../dist/protocol/dtypes.js';
 import { pythonWith } from '../../scripts/conda.js';
 import { model, node } from '../models.js';
-import { scaler, servingOf } from '../runtime/serving/support.js';
+import { scaler, servingOf } from '../serving.js';
 import { serve } from '../support.js';
 
 const python = pythonWith(['python=3.12', 'tritonclient', 'gevent', 'geventhttpclient']);

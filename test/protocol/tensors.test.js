@@ -1,7 +1,7 @@
 import t from 'tap';
-import { op, put, read, serve, tensor } from '../support.js';
+import { anyServer, op, put, read, tensor } from '../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const identity = async (operand, rest) => server.op('Identity', [operand], undefined, rest);
 const base64 = (array) => Buffer.from(array.buffer).toString('base64');
 

@@ -3,7 +3,7 @@ import { buffer } from 'node:stream/consumers';
 import { deflateSync, gunzipSync, gzipSync, inflateSync } from 'node:zlib';
 import t from 'tap';
 import { call, graph, importModel, model, node, weight } from '../models.js';
-import { input, rows, scaler, servingOf } from '../runtime/serving/support.js';
+import { input, rows, scaler, servingOf } from '../serving.js';
 import { eventually, gradient, op, put, read, serve, tape } from '../support.js';
 
 const server = await serve(t, ['--max-json-bytes', '100000', '--max-upload-bytes', '200000']);

@@ -1,9 +1,9 @@
 import { request } from 'node:http';
 import { text } from 'node:stream/consumers';
 import t from 'tap';
-import { cpu, M, MM, op, put, read, serve, tensor } from '../support.js';
+import { anyServer, cpu, M, MM, op, put, read, tensor } from '../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const session = await server.session();
 const path = (name) => `${session.path}/tensors/${name}`;
 const as = (type) => ({ headers: { 'content-type': type } });

@@ -1,7 +1,20 @@
 import t from 'tap';
-import { cpu, endless, eventually, M, MM, op, put, read, release, serve, slowChain, threeByTwo } from '../support.js';
+import {
+  anyServer,
+  cpu,
+  endless,
+  eventually,
+  M,
+  MM,
+  op,
+  put,
+  read,
+  release,
+  slowChain,
+  threeByTwo,
+} from '../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const bad = (output, rest) => op('MatMul', ['m', threeByTwo], [output], rest);
 const square = (output, rest) => op('MatMul', ['m', 'm'], [output], rest);
 const [sync, clear, cancel] = ['sync', 'executor.clear', 'executor.cancel'].map((type) => ({ type }));

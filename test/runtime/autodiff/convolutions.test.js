@@ -1,8 +1,8 @@
 import t from 'tap';
 import { randomSource, testGradients } from '../../gradient-check.js';
-import { op, put, read, serve, tensor } from '../../support.js';
+import { anyServer, op, put, read, tensor } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const random = randomSource(11);
 const { integer, pick } = random;
 const floats = random.tensor;

@@ -1,8 +1,8 @@
 import t from 'tap';
 import { randomSource, testGradients } from '../../gradient-check.js';
-import { op, put, read, serve, tensor } from '../../support.js';
+import { anyServer, op, put, read, tensor } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const random = randomSource(3);
 const floats = (...shape) => random.tensor(shape);
 const positive = (...shape) => random.tensor(shape, 0.5, 1.5);

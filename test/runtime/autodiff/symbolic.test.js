@@ -1,8 +1,8 @@
 import t from 'tap';
 import { checkTracedGradients, compareTraced, randomSource } from '../../gradient-check.js';
-import { assign, gradient, op, read, serve, tape, tensor, variable } from '../../support.js';
+import { anyServer, assign, gradient, op, read, tape, tensor, variable } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const random = randomSource(5);
 const floats = (...shape) => random.tensor(shape);
 const integers = (data, shape) => tensor('int64', data, shape);

@@ -1,5 +1,6 @@
 import t from 'tap';
 import {
+  anyServer,
   assign,
   endless,
   eventually,
@@ -9,7 +10,6 @@ import {
   put,
   read,
   release,
-  serve,
   slowChain,
   tape,
   tensor,
@@ -17,7 +17,7 @@ import {
   variable,
 } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const mul = (a, b, output) => op('Mul', [a, b], [output]);
 const fetched = (name, targets, sources, rest) => gradient(name, targets, sources, { fetch: true, ...rest });
 const three = [put('x', 3), tape('t', ['x'])];

@@ -1,7 +1,7 @@
 import t from 'tap';
-import { M, op, put, serve, tensor } from '../../support.js';
+import { anyServer, M, op, put, tensor } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const session = await server.session();
 await session.run(put('m', M));
 

@@ -1,9 +1,9 @@
 import t from 'tap';
 import { call, importModel, node } from '../../models.js';
-import { assign, gradient, M, op, put, serve, tape, threeByTwo, traced, variable } from '../../support.js';
+import { anyServer, assign, gradient, M, op, put, tape, threeByTwo, traced, variable } from '../../support.js';
 import { fetch, fetched, scalar, square, sums, vector } from './support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const last = async (...commands) => fetched(await server.run(...commands));
 
 t.test('control flow', async (t) => {

@@ -1,11 +1,11 @@
 import t from 'tap';
 import { call, graph, importModel, node, weight } from '../../models.js';
-import { assign, gradient, M, MM, op, put, release, serve, tape, traced, variable } from '../../support.js';
+import { anyServer, assign, gradient, M, MM, op, put, release, tape, traced, variable } from '../../support.js';
 import { fetch, fetched, scalar, square, vector } from './support.js';
 
 process.env.ORT_DISABLE_TELEMETRY = '1';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const last = async (...commands) => fetched(await server.run(...commands));
 
 t.test('gradients through calls', async (t) => {

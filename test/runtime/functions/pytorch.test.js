@@ -1,10 +1,10 @@
 /** The habits of PyTorch's exporters, in models that are small enough to check by eye. */
 import t from 'tap';
 import { call, importModel, node, weight } from '../../models.js';
-import { gradient, put, serve, tape } from '../../support.js';
+import { anyServer, gradient, put, tape } from '../../support.js';
 import { fetched } from './support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const integers = (shape, ...values) => weight('int64', shape, values);
 
 t.test('a gradient passes through a piece of a sequence', async (t) => {

@@ -2,9 +2,9 @@
 import { TensorProto_DataType as DataType } from 'onnx-buf';
 import t from 'tap';
 import { call, float, floats, graph, importModel, node, weight } from '../../models.js';
-import { op, serve, tensor } from '../../support.js';
+import { anyServer, op, tensor } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 
 const waves = (shape, dtype = 'float32') => {
   const length = shape.reduce((product, size) => product * size, 1);

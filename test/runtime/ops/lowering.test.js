@@ -1,8 +1,8 @@
 import t from 'tap';
 import { integerRange, isInteger } from '../../../dist/protocol/dtypes.js';
-import { serve, tensor } from '../../support.js';
+import { anyServer, tensor } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const values = async (...call) => server.op(...call).then(({ error, outputs }) => error ?? outputs[0].data);
 
 const largest = (a, b) => (a > b ? a : b);

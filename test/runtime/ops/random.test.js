@@ -1,7 +1,7 @@
 import t from 'tap';
-import { op, serve, tensor } from '../../support.js';
+import { anyServer, op, tensor } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 const mean = (values) => values.reduce((total, value) => total + value, 0) / values.length;
 const fetched = (name, inputs, attrs, outputs) => op(name, inputs, outputs, { attrs, fetch: true });
 const dataOf = ({ results }) => results.map(({ outputs }) => outputs[0].data);

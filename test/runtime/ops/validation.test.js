@@ -1,7 +1,7 @@
 import t from 'tap';
-import { M, op, read, release, serve, tensor, threeByTwo } from '../../support.js';
+import { anyServer, M, op, read, release, tensor, threeByTwo } from '../../support.js';
 
-const server = await serve(t);
+const server = await anyServer(t);
 
 t.test('a mistake is named before anything runs', async (t) => {
   for (const [code, name, inputs, attrs, rest, message] of [

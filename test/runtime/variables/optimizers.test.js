@@ -1,13 +1,13 @@
 /** Holds `optimizer.step` to PyTorch's results, which test/integration/optimizers.py wrote into optimizers.json. */
 import { readFileSync } from 'node:fs';
 import t from 'tap';
-import { assign, op, read, release, serve, slowChain, tensor, variable } from '../../support.js';
+import { anyServer, assign, op, read, release, slowChain, tensor, variable } from '../../support.js';
 
 const { steps, parameters, cases } = JSON.parse(readFileSync(new URL('optimizers.json', import.meta.url)));
 const names = Object.keys(parameters);
 const tolerances = { float32: 2e-6, float64: 1e-13 };
 
-const server = await serve(t);
+const server = await anyServer(t);
 
 const agree = (left, right, tolerance) =>
   left.length === right.length && left.every((value, index) => Math.abs(value - right[index]) <= tolerance);
