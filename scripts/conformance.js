@@ -133,7 +133,7 @@ for (const { name, path } of selectedCases(program)) {
   const testCase = mode.read(path);
   const places = new Set();
   const problem = testCase.skipped ? undefined : await check(testCase, places);
-  if (!problem && places.has(device)) passedThere++;
+  if (!problem && !testCase.skipped && (!options.device || places.has(device))) passedThere++;
   if (problem) console.log(`FAIL ${name}: ${problem}`);
   counts[testCase.skipped ? 'skipped' : problem ? 'failed' : 'passed']++;
 }
