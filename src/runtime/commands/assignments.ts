@@ -1,6 +1,6 @@
 import type { Command } from '../../protocol/commands.js';
 import { isInteger } from '../../protocol/dtypes.js';
-import { invalid, quote, within } from '../../protocol/errors.js';
+import { invalid, labelled, quote } from '../../protocol/errors.js';
 import type { Operand } from '../../protocol/schemas.js';
 import { elementsOf } from '../../protocol/values.js';
 import { EagerEmitter, handleOf } from '../emitter.js';
@@ -13,15 +13,13 @@ import type { Context, Handlers } from './context.js';
 import { givenAs, onServer, shaped, type Given } from './given.js';
 
 export const assignmentHandlers: Handlers<'variable.assign'> = {
-  async 'variable.assign'(command, context) {
+  'variable.assign'(command, context) {
     const subject = `variable.assign ${quote(command.name)}`;
-    try {
+    return labelled(subject, async () => {
       context.compute();
       await assign(command, context, new EagerEmitter(context, { tapes: [], subject }));
       return () => ({});
-    } catch (error) {
-      throw within(subject, error);
-    }
+    });
   },
 };
 

@@ -1,6 +1,6 @@
 import type { Command } from '../../protocol/commands.js';
 import { isFloat, storage } from '../../protocol/dtypes.js';
-import { EagerError, invalid, quote, within } from '../../protocol/errors.js';
+import { EagerError, invalid, labelled, quote } from '../../protocol/errors.js';
 import { maximumNameLength } from '../../protocol/limits.js';
 import { elementCount, formatShape, sameShape, type Shape } from '../../protocol/tensor.js';
 import { widened } from '../autodiff/rules/widened.js';
@@ -25,14 +25,12 @@ interface Parameter {
 }
 
 export const optimizerHandlers: Handlers<'optimizer.step'> = {
-  async 'optimizer.step'(command, context) {
-    try {
+  'optimizer.step'(command, context) {
+    return labelled(subject, async () => {
       context.compute();
       await step(command, context, new EagerEmitter(context, { tapes: [], subject }));
       return () => ({});
-    } catch (error) {
-      throw within(subject, error);
-    }
+    });
   },
 };
 

@@ -1,18 +1,16 @@
-import { quote, within } from '../../protocol/errors.js';
+import { labelled, quote } from '../../protocol/errors.js';
 import { exportFunction } from '../functions/export.js';
 import { findFunction } from '../functions/registry.js';
 import type { Handlers } from './context.js';
 
 export const publishHandlers: Handlers<'function.publish'> = {
-  async 'function.publish'({ name, as, batching }, context) {
-    try {
+  'function.publish'({ name, as, batching }, context) {
+    return labelled(`function.publish ${quote(name)} as ${quote(as)}`, async () => {
       context.task.waits = true;
       // Exporting waits until everything before this command has succeeded.
       const onnx = await exportFunction(findFunction(context, name), context);
       await context.waitFor(context.session.functions.put(as, onnx, batching ?? undefined));
       return () => ({});
-    } catch (error) {
-      throw within(`function.publish ${quote(name)} as ${quote(as)}`, error);
-    }
+    });
   },
 };

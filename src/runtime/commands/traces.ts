@@ -1,5 +1,5 @@
 import type { Command } from '../../protocol/commands.js';
-import { EagerError, exhausted, invalid, quote, within } from '../../protocol/errors.js';
+import { EagerError, exhausted, invalid, labelled, quote } from '../../protocol/errors.js';
 import { maximumTraceDepth } from '../../protocol/limits.js';
 import { finishTrace } from '../functions/finish-trace.js';
 import { GraphFunction } from '../functions/function.js';
@@ -10,9 +10,9 @@ import type { Context, Handlers } from './context.js';
 
 // Each of these waits for the commands before it, so that no failure can take back a trace's start or its end.
 export const traceHandlers: Handlers<'trace.start' | 'trace.end' | 'trace.abort'> = {
-  async 'trace.start'(command, context) {
+  'trace.start'(command, context) {
     const { session, executor } = context;
-    try {
+    return labelled(`trace.start ${quote(command.name)}`, async () => {
       context.compute();
       checkStart(command, context);
       await context.catchUp();
@@ -20,15 +20,13 @@ export const traceHandlers: Handlers<'trace.start' | 'trace.end' | 'trace.abort'
       trace.replaces = command.replace ?? false;
       declareInputs(trace, command, context);
       return () => ({});
-    } catch (error) {
-      throw within(`trace.start ${quote(command.name)}`, error);
-    }
+    });
   },
 
-  async 'trace.end'({ outputs }, context) {
+  'trace.end'({ outputs }, context) {
     const { trace } = context;
     if (!trace) throw new EagerError('FAILED_PRECONDITION', 'trace.end: No trace is open on this executor.');
-    try {
+    return labelled(`trace.end ${quote(trace.functionName)}`, async () => {
       context.compute();
       const results = (outputs ?? []).map((name) => [name, context.tensor(name)] as const);
       await context.catchUp();
@@ -37,9 +35,7 @@ export const traceHandlers: Handlers<'trace.start' | 'trace.end' | 'trace.abort'
       const signature = bindFunction(context, trace.functionName, new GraphFunction(callable), trace.replaces);
       trace.close();
       return () => signature;
-    } catch (error) {
-      throw within(`trace.end ${quote(trace.functionName)}`, error);
-    }
+    });
   },
 
   async 'trace.abort'({ name }, context) {

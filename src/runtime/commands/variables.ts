@@ -1,10 +1,10 @@
 import type { Command } from '../../protocol/commands.js';
 import type { Dtype } from '../../protocol/dtypes.js';
-import { EagerError, invalid, quote, within } from '../../protocol/errors.js';
+import { EagerError, invalid, labelled, quote } from '../../protocol/errors.js';
+import { formatDimensions } from '../../protocol/ports.js';
 import { formatShape, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import { EagerEmitter } from '../emitter.js';
 import { isBare } from '../ops/operands.js';
-import { formatDeclared } from '../variables/assignment.js';
 import type { SharedValue } from '../variables/shared.js';
 import { fits, PrivateVariable, SharedVariable, type DeclaredShape, type Variable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
@@ -12,10 +12,10 @@ import { onServer, shaped, type Given } from './given.js';
 import { describeHandle, valueOf } from './tensors.js';
 
 export const variableHandlers: Handlers<'variable.create'> = {
-  async 'variable.create'(command, context) {
+  'variable.create'(command, context) {
     const { name, shared, replace } = command;
     const subject = `variable.create ${quote(name)}`;
-    try {
+    return labelled(subject, async () => {
       context.compute();
       if (context.trace)
         throw new EagerError(
@@ -30,15 +30,13 @@ export const variableHandlers: Handlers<'variable.create'> = {
       context.names.bind(context.task, name, variable, replace);
       const { summary } = variable;
       return () => ({ ...describeHandle(name, summary), created });
-    } catch (error) {
-      throw within(subject, error);
-    }
+    });
   },
 };
 
 function checkFirstValue(shape: Shape, declared: DeclaredShape | null | undefined): void {
   if (!declared || fits(shape, declared)) return;
-  throw invalid(`"shape" is ${formatDeclared(declared)}, but the value has the shape ${formatShape(shape)}.`);
+  throw invalid(`"shape" is ${formatDimensions(declared)}, but the value has the shape ${formatShape(shape)}.`);
 }
 
 async function createPrivate(
@@ -87,12 +85,12 @@ function checkSame(
 ): void {
   const own = existing.layout.dtype;
   const sameShape = declared
-    ? formatDeclared(declared) === formatDeclared(existing.declared)
+    ? formatDimensions(declared) === formatDimensions(existing.declared)
     : !shape || fits(shape, existing.declared);
   if (sameShape && (dtype ?? own) === own) return;
   const [actual, asked] = [
-    `${own} ${formatDeclared(existing.declared)}`,
-    `${dtype ?? own} ${formatDeclared(declared ?? shape ?? existing.declared)}`,
+    `${own} ${formatDimensions(existing.declared)}`,
+    `${dtype ?? own} ${formatDimensions(declared ?? shape ?? existing.declared)}`,
   ];
   throw new EagerError(
     'FAILED_PRECONDITION',

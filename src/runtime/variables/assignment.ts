@@ -1,5 +1,6 @@
 /** What each mode of `variable.assign` accepts, and the value that it leads to. */
 import { invalid } from '../../protocol/errors.js';
+import { formatDimensions } from '../../protocol/ports.js';
 import { formatShape, sameShape, type Shape } from '../../protocol/tensor.js';
 import { scatterRows } from '../autodiff/rules/placing.js';
 import { op, type Term } from '../ops/term.js';
@@ -14,14 +15,12 @@ export interface Shapes {
   indices: Shape | undefined;
 }
 
-export const formatDeclared = (declared: DeclaredShape): string => formatShape(declared.map(String));
-
 /** A scalar may be added to every element, or put in some rows. Nothing else is broadcast. */
 export function checkShapes(mode: Mode, { declared, current, value, indices }: Shapes): void {
   const refuse = (expected: string): never => {
     throw invalid(`The value has the shape ${formatShape(value)}, but must have ${expected}.`);
   };
-  if (mode === 'set' && !indices) return fits(value, declared) ? undefined : refuse(formatDeclared(declared));
+  if (mode === 'set' && !indices) return fits(value, declared) ? undefined : refuse(formatDimensions(declared));
   if (mode !== 'append' && !indices) {
     return value.length === 0 || sameShape(value, current!) ? undefined : refuse(formatShape(current!));
   }
