@@ -1,18 +1,15 @@
 /** The server's end of one engine: it batches steps into the pipe, and watches over the process. */
-import { spawn, type ChildProcess } from 'node:child_process';
 import { EventEmitter } from 'node:events';
-import type { Socket } from 'node:net';
-import { fileURLToPath } from 'node:url';
 import { serialize } from 'node:v8';
 import type { Logger } from 'pino';
-import { discard, largeBytes } from '../../protocol/discard.js';
+import { largeBytes } from '../../protocol/discard.js';
 import { EagerError } from '../../protocol/errors.js';
+import { tensorFromWire, type MessageWriter } from '../engine/pipe.js';
 import type { EngineSettings } from '../engine/programs.js';
 import * as wire from '../engine/wire.js';
 import type { Graph } from '../ops/graph.js';
-import { shortLifeFlags } from '../warm-up.js';
 import type { DeviceStep, TensorId } from './device.js';
-import { engineEnvironment } from './engine-environment.js';
+import { EngineChild } from './engine-child.js';
 import { asTensor, LoadedModels } from './loaded-models.js';
 import { Replicas } from './replicas.js';
 
@@ -27,9 +24,6 @@ const batchSize = 128;
 const firstBatchSize = 8;
 /** Small frees wait this long for a step to travel with, so that they don't wake the engine by themselves. */
 const freeDelayMilliseconds = 20;
-
-/** Dawn says this of most adapters, each time it starts. */
-const chatter = /^Warning: \w+ artificially reduced .*\n/gm;
 
 const graphTexts = new WeakMap<Graph, string>();
 
@@ -46,8 +40,8 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   gpuBytes = 0;
   readonly replicas: Replicas;
 
-  readonly #child: ChildProcess;
-  readonly #requests: wire.MessageWriter<wire.Request>;
+  readonly #child: EngineChild;
+  readonly #requests: MessageWriter<wire.Request>;
   readonly #models: LoadedModels;
   readonly #steps = new Map<number, DeviceStep>();
   /** The graphs that the engine has been given numbers for in this batch. */
@@ -65,34 +59,12 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     super();
     this.setMaxListeners(0);
     const { threads, tensorBytes, gpu, opTimeoutSeconds, log } = options;
-    const main = fileURLToPath(new URL('../engine/main.js', import.meta.url));
-    const settings: EngineSettings = { threads, tensorBytes, gpu };
-    const inherited = process.execArgv.filter((flag) => shortLifeFlags.includes(flag));
-    this.#child = spawn(process.execPath, [...inherited, '--max-semi-space-size=4', main, JSON.stringify(settings)], {
-      env: engineEnvironment(gpu?.provider),
-      stdio: ['ignore', 'ignore', 'pipe', 'pipe', 'pipe'],
+    this.#child = new EngineChild({ threads, tensorBytes, gpu }, log, {
+      heard: () => void (this.#lastSign = performance.now()),
+      received: (replies, payload) => this.#receive(replies, payload),
+      ended: (message) => this.#die(message),
     });
-    this.#child.on('error', (error) =>
-      this.#die(`The engine could not start (${(error as NodeJS.ErrnoException).code}).`),
-    );
-    // 'close' comes after the last reply has been read, so the steps that had finished are not blamed.
-    this.#child.on('close', (status, signal) => this.#die(`The engine died (${signal ?? `exit status ${status}`}).`));
-    this.#child.stderr?.on('data', (output: Buffer) => {
-      const text = String(output).replace(chatter, '');
-      if (text.trim()) log.warn({ engine: this.pid, text }, 'engine output');
-    });
-
-    const pipes = this.#child.stdio as unknown as (Socket | undefined)[] | undefined;
-    const [requestPipe, replyPipe] = [pipes?.[wire.requestDescriptor], pipes?.[wire.replyDescriptor]];
-    const reader = new wire.MessageReader<wire.Reply>((replies, payload) => this.#receive(replies, payload));
-    replyPipe?.on('data', (chunk: Buffer) => {
-      this.#lastSign = performance.now();
-      reader.push(chunk);
-      discard(chunk);
-    });
-    // A broken pipe means a dead engine, which 'close' reports with its cause.
-    for (const pipe of [requestPipe, replyPipe]) pipe?.on('error', () => this.#child.kill('SIGKILL'));
-    this.#requests = new wire.MessageWriter((bytes) => requestPipe?.write(bytes));
+    this.#requests = this.#child.requests;
     this.replicas = new Replicas(this.#requests, () => this.#flushSoon());
     this.#models = new LoadedModels(this.#requests, () => this.#flushSoon(), gpu?.memoryBytes);
 
@@ -244,7 +216,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
       step.finish({
         outputs,
         inferred,
-        value: tensor && wire.tensorFromWire(tensor, payload),
+        value: tensor && tensorFromWire(tensor, payload),
         error: error && EagerError.fromBody(error),
       });
     }
@@ -265,7 +237,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     this.#models.close();
     clearInterval(this.#watchdog);
     clearTimeout(this.#freeTimer);
-    this.#child.kill('SIGKILL');
+    this.#child.kill();
 
     const error = new EagerError('UNAVAILABLE', message, { reason: 'ENGINE_DIED' });
     const steps = [...this.#steps.values()];

@@ -1,6 +1,7 @@
 import { LRUCache } from 'lru-cache';
 import type { HostTensor } from '../../protocol/tensor.js';
-import type { MessageWriter, Request } from '../engine/wire.js';
+import type { MessageWriter } from '../engine/pipe.js';
+import type { Request } from '../engine/wire.js';
 import type { Model } from '../functions/model.js';
 import { precautionsFor } from '../functions/precautions.js';
 

@@ -1,4 +1,5 @@
-import type { MessageWriter, Request } from '../engine/wire.js';
+import type { MessageWriter } from '../engine/pipe.js';
+import type { Request } from '../engine/wire.js';
 import type { SharedValue } from '../variables/shared.js';
 
 /** Which version of each shared value one engine has. The engine keeps it under the negative of the value's number. */

@@ -4,16 +4,9 @@ import { Socket, type SocketConstructorOpts } from 'node:net';
 import { keepFreedBuffers } from '../../protocol/discard.js';
 import { optimizeSooner } from '../warm-up.js';
 import { Gpu } from './gpu.js';
+import { MessageReader, MessageWriter, replyDescriptor, requestDescriptor } from './pipe.js';
 import type { EngineSettings } from './programs.js';
-import {
-  greeting,
-  MessageReader,
-  MessageWriter,
-  replyDescriptor,
-  requestDescriptor,
-  type Reply,
-  type Request,
-} from './wire.js';
+import { greeting, type Reply, type Request } from './wire.js';
 import { Worker } from './worker.js';
 
 keepFreedBuffers();

@@ -7,17 +7,10 @@ import { fill, zeros } from './filling.js';
 import { GpuTensor, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';
 import { inspect, ResidentModel } from './models.js';
+import { tensorFromWire, type MessageWriter, type WireTensor } from './pipe.js';
 import { Programs, type EngineSettings } from './programs.js';
 import { TensorStore } from './store.js';
-import {
-  greeting,
-  tensorFromWire,
-  type MessageWriter,
-  type Reply,
-  type Request,
-  type StepRequest,
-  type WireTensor,
-} from './wire.js';
+import { greeting, type Reply, type Request, type StepRequest } from './wire.js';
 
 /** How long the engine works before it reports progress and looks for frees and cancellations. */
 const sliceMilliseconds = 1;
