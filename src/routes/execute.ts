@@ -53,8 +53,12 @@ export async function only(results: Promise<Result[]>): Promise<Result> {
 export const requestEnded = new EagerError('CANCELLED', 'The request has ended.');
 
 /** The session ends with the request, so hanging up cancels its work. */
-export async function executeSessionless(call: Call, commands: unknown[], options: Options): Promise<Result[]> {
-  const session = call.tenant.openThrowaway(call.request.log as Session['log']);
+export async function executeSessionless(
+  call: Call,
+  commands: unknown[],
+  { isBrief, ...options }: Options & { isBrief?: boolean },
+): Promise<Result[]> {
+  const session = call.tenant.openThrowaway(call.request.log as Session['log'], isBrief);
   const close = (): void => session.close(requestEnded);
   call.reply.raw.once('close', close);
   try {

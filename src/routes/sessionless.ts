@@ -3,11 +3,23 @@ import type { Result } from '../protocol/commands.js';
 import { operatorDescription } from '../protocol/operators.js';
 import { validate } from '../protocol/validate.js';
 import { describeOperator, describeOperators } from '../runtime/ops/catalogue.js';
+import { broadcasting, shapePreserving } from '../runtime/ops/traits.js';
 import { commandsBody, commandsEnvelope, commandsReply, opBody, opReply, readBody } from './bodies.js';
 import { executeSessionless, only } from './execute.js';
-import type { Route } from './route.js';
+import type { Call, Route } from './route.js';
 
 const opsetQuery = z.strictObject({ opset: z.coerce.number().int().min(1).optional() });
+
+const briefBodyBytes = 2048;
+
+/** Two tensors that fit in such a body broadcast to a quarter of a million values at most. */
+function isBrief(
+  { request: { params, body } }: Call,
+  { inputs, attrs }: Pick<z.infer<typeof opBody>, 'inputs' | 'attrs'>,
+): boolean {
+  const isElementwise = broadcasting.has(params.op!) || shapePreserving.has(params.op!);
+  return isElementwise && !attrs && (inputs?.length ?? 0) <= 2 && (body?.length ?? 0) <= briefBodyBytes;
+}
 
 export const sessionlessRoutes: Route[] = [
   {
@@ -25,7 +37,8 @@ export const sessionlessRoutes: Route[] = [
         ...fields,
         fetch: typeof fetch === 'string' ? fetch : true,
       };
-      const { outputs } = (await only(executeSessionless(call, [command], { timeoutMs }))) as Result<'op'>;
+      const options = { timeoutMs, isBrief: isBrief(call, fields) };
+      const { outputs } = (await only(executeSessionless(call, [command], options))) as Result<'op'>;
       return { outputs: outputs.map((output) => output && { ...output, name: undefined, device: undefined }) };
     },
   },

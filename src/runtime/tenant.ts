@@ -158,8 +158,8 @@ export class Tenant implements Surroundings {
   }
 
   /** A session for one request. It has no id, and its caller closes it. */
-  openThrowaway(log: Logger): Session {
-    return this.#newSession('', {}, 'sessionless', log);
+  openThrowaway(log: Logger, isBrief = false): Session {
+    return this.#newSession('', {}, isBrief ? 'brief' : 'sessionless', log);
   }
 
   /** Finding a session counts as using it. */

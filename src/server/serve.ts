@@ -1,7 +1,6 @@
 import { mkdir } from 'node:fs/promises';
 import type { AddressInfo } from 'node:net';
 import { setFlagsFromString } from 'node:v8';
-import { pino } from 'pino';
 import { keepFreedBuffers } from '../protocol/discard.js';
 import { findGpus } from '../runtime/devices/find-gpus.js';
 import { Tenant } from '../runtime/tenant.js';
@@ -11,6 +10,7 @@ import { Files } from '../storage/files.js';
 import { Folder } from '../storage/folder.js';
 import { FunctionFiles } from '../storage/function-files.js';
 import type { Config } from './config.js';
+import { createLog } from './log.js';
 import { Membership } from './membership.js';
 import { loadPlugins } from './plugins.js';
 
@@ -20,7 +20,7 @@ export async function serve(config: Config): Promise<void> {
   keepFreedBuffers();
   // The heap is small, and V8 counts buffers towards its growth, so by default each upload costs a full collection.
   setFlagsFromString('--heap-growing-percent=300');
-  const log = pino({ level: logLevel });
+  const log = createLog(logLevel);
   if (dataDir !== undefined) {
     await mkdir(dataDir, { recursive: true }).catch(({ message }: Error) => {
       throw new Error(`--data-dir is not a folder, and can't be made one (${message})`);

@@ -82,6 +82,23 @@ t.test('an engine is reused, with one spare beside it', async (t) => {
   t.equal(server.engines.length, 2);
 });
 
+t.test('small sessionless ops share one engine, and never wait behind a long one', async (t) => {
+  const server = await serve(t);
+  const add = async (value) =>
+    (await server.call('POST', '/v1/ops/Add', { inputs: [value, 1], timeoutMs: 20_000 })).outputs?.[0].data[0];
+  const values = [...Array(32).keys()];
+  const sums = values.map((value) => value + 1);
+  t.strictSame(await Promise.all(values.map(add)), sums);
+  t.equal(server.engines.length, 2, 'one engine and the spare');
+
+  const caller = new AbortController();
+  const blocked = server.call('POST', '/v1/run', { commands: endless('never') }, { signal: caller.signal });
+  await eventually(async () => (await add(0)) === 1 && server.engines.length === 3, 'a second engine to be taken');
+  t.strictSame(await Promise.all(values.map(add)), sums);
+  caller.abort();
+  await rejects(blocked);
+});
+
 t.test("hanging up ends a sessionless op, and never a session's commands", async (t) => {
   const server = await serve(t);
   const hangUp = (path, commands) => server.call('POST', path, { commands }, { signal: AbortSignal.timeout(300) });

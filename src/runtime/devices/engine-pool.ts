@@ -3,11 +3,14 @@ import { once } from 'node:events';
 import { EagerError } from '../../protocol/errors.js';
 import { EngineProcess, type EngineOptions } from './engine-process.js';
 
-/** Engines are shared only within a purpose, so a sessionless request can never cost a session its tensors. */
-export type Purpose = 'shared' | 'dedicated' | 'sessionless' | 'serving';
+/** Engines are shared only within a group, so a sessionless request can never cost a session its tensors. */
+type Group = 'shared' | 'dedicated' | 'sessionless' | 'serving';
+
+/** `brief` is sessionless work that is sure to take next to no time, and so loses nothing by waiting for its like. */
+export type Purpose = Group | 'brief';
 
 export interface PoolOptions extends EngineOptions {
-  /** How many engines a purpose gets before its leases share them. */
+  /** How many engines a group gets before its leases share them. */
   engines: number;
   maximumEngines: number;
   keepsSpare: boolean;
@@ -18,10 +21,16 @@ export interface Lease {
   end(): void;
 }
 
+interface Holder {
+  readonly onDeath: (cause: EagerError) => void;
+}
+
 interface Member {
   readonly engine: EngineProcess;
-  purpose: Purpose | 'idle' | 'abandoned';
-  leases: number;
+  group: Group | 'idle' | 'abandoned';
+  /** Not listeners on the engine, since removing one of those searches them all. */
+  readonly holders: Set<Holder>;
+  briefLeases: number;
   timer?: NodeJS.Timeout;
 }
 
@@ -57,13 +66,18 @@ export class EnginePool {
     if (failure) throw failure;
   }
 
-  lease(purpose: Purpose): Lease {
-    const member = this.#choose(purpose);
+  lease(purpose: Purpose, onDeath: Holder['onDeath']): Lease {
+    if (this.#closed) throw new EagerError('UNAVAILABLE', 'The server is shutting down.');
+    const isBrief = purpose === 'brief';
+    const group = isBrief ? 'sessionless' : purpose;
+    const member = (isBrief ? this.#busyWithBriefWork() : undefined) ?? this.#choose(group);
+    const holder = { onDeath };
     clearTimeout(member.timer);
-    member.purpose = purpose;
-    member.leases++;
+    member.group = group;
+    member.holders.add(holder);
+    if (isBrief) member.briefLeases++;
     this.#keepSpare();
-    return { engine: member.engine, end: () => this.#endLease(member) };
+    return { engine: member.engine, end: () => this.#endLease(member, holder, isBrief) };
   }
 
   close(): void {
@@ -71,21 +85,25 @@ export class EnginePool {
     for (const member of this.#members) this.#retire(member);
   }
 
-  #with(purpose: Member['purpose']): Member[] {
-    return [...this.#members].filter((member) => member.purpose === purpose);
+  #with(group: Member['group']): Member[] {
+    return [...this.#members].filter((member) => member.group === group);
   }
 
-  #choose(purpose: Purpose): Member {
+  /** On one engine such steps travel in batches, where on several each would wake a process. */
+  #busyWithBriefWork(): Member | undefined {
+    return this.#with('sessionless').find(({ holders, briefLeases }) => briefLeases === holders.size);
+  }
+
+  #choose(group: Group): Member {
     const { engines, maximumEngines } = this.options;
-    if (this.#closed) throw new EagerError('UNAVAILABLE', 'The server is shutting down.');
-    const peers = purpose === 'dedicated' ? [] : this.#with(purpose);
+    const peers = group === 'dedicated' ? [] : this.#with(group);
     if (peers.length < engines) {
       const [idle] = this.#with('idle');
       if (idle) return idle;
       if (this.#members.size < maximumEngines) return this.#startEngine();
     }
     const [leastUsed] = peers.sort(
-      (first, second) => first.leases - second.leases || first.engine.load - second.engine.load,
+      (first, second) => first.holders.size - second.holders.size || first.engine.load - second.engine.load,
     );
     if (leastUsed) return leastUsed;
     throw new EagerError('RESOURCE_EXHAUSTED', `All ${maximumEngines} engines are in use (--max-engines).`, {
@@ -94,19 +112,21 @@ export class EnginePool {
     });
   }
 
-  #endLease(member: Member): void {
-    const { engine } = member;
-    if (--member.leases > 0 || !engine.alive) return;
+  #endLease(member: Member, holder: Holder, isBrief: boolean): void {
+    const { engine, holders } = member;
+    holders.delete(holder);
+    if (isBrief) member.briefLeases--;
+    if (holders.size > 0 || !engine.alive) return;
     if (engine.load === 0) return this.#rest(member);
     // A running kernel can be ended only with its process.
-    member.purpose = 'abandoned';
+    member.group = 'abandoned';
     member.timer = setTimeout(() => this.#retire(member), abandonedMilliseconds);
     engine.once('idle', () => this.#rest(member));
   }
 
   #rest(member: Member): void {
     clearTimeout(member.timer);
-    member.purpose = 'idle';
+    member.group = 'idle';
     member.timer = setTimeout(() => {
       const surplus = this.#with('idle').slice(1);
       for (const other of surplus) this.#retire(other);
@@ -125,15 +145,17 @@ export class EnginePool {
 
   #startEngine(): Member {
     const engine = new EngineProcess(this.options);
-    const member: Member = { engine, purpose: 'idle', leases: 0 };
+    const member: Member = { engine, group: 'idle', holders: new Set(), briefLeases: 0 };
     this.#members.add(member);
     this.options.log.info({ engine: engine.pid }, 'engine started');
-    engine.once('death', ({ message }) => {
+    engine.once('death', (cause) => {
       clearTimeout(member.timer);
-      if (this.#members.delete(member)) this.options.log.warn({ engine: engine.pid, cause: message }, 'engine died');
-      if (member.leases > 0) this.deaths++;
+      if (this.#members.delete(member))
+        this.options.log.warn({ engine: engine.pid, cause: cause.message }, 'engine died');
+      if (member.holders.size > 0) this.deaths++;
       if (engine.ready) this.#keepSpare();
       else setTimeout(() => this.#keepSpare(), restartMilliseconds).unref();
+      for (const { onDeath } of member.holders) onDeath(cause);
     });
     return member;
   }

@@ -59,15 +59,13 @@ export class LocalDevice implements Device {
   /** `free` still works afterwards, for the outputs of steps that were running. */
   close(): void {
     this.#closed = true;
-    this.#lease?.engine.off('death', this.#restart);
     this.#lease?.end();
   }
 
   #takeLease(): Lease {
     if (this.#closed) throw new EagerError('CANCELLED', 'The session was closed.');
-    this.#lease = this.pool.lease(this.purpose);
+    this.#lease = this.pool.lease(this.purpose, this.#restart);
     this.#lease.engine.useThreads(this.threads);
-    this.#lease.engine.once('death', this.#restart);
     return this.#lease;
   }
 
