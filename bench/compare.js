@@ -1,6 +1,6 @@
 /** Sets the systems' times side by side. `met` is left out unless both sides of a target were measured. */
 export function compare(workloads, roundsBySystem) {
-  return Object.entries(workloads).map(([name, { summary, ops = 1, target }]) => {
+  return Object.entries(workloads).map(([name, { summary, ops = 1, targets }]) => {
     const times = {};
     for (const [system, { [name]: perRun }] of Object.entries(roundsBySystem)) {
       const rounds = perRun?.map((seconds) => seconds / ops);
@@ -9,8 +9,10 @@ export function compare(workloads, roundsBySystem) {
     const { eagerd, ...peers } = times;
     const speeds = {};
     for (const [peer, { seconds }] of eagerd ? Object.entries(peers) : []) speeds[peer] = seconds / eagerd.seconds;
-    const met = target?.peer in speeds ? speeds[target.peer] >= target.speed : undefined;
-    return { name, summary, times, speeds, target, met };
+    const judged = Object.entries(targets).map(([peer, speed]) => {
+      return { peer, speed, met: peer in speeds ? speeds[peer] >= speed : undefined };
+    });
+    return { name, summary, times, speeds, targets: judged };
   });
 }
 

@@ -2,16 +2,23 @@
 import { measureBatching } from './batching.js';
 import { measureCall } from './call.js';
 import { jobs, measureCluster } from './cluster.js';
+import { measureClustering } from './clustering.js';
 import { measureConvolutions } from './convolution.js';
 import { measureDevices } from './devices.js';
 import { withCluster, withServer } from './processes.js';
 import { measureRestore } from './restore.js';
+import { measureScaling } from './scaling.js';
 import { measureSearch } from './search.js';
 
 const onServer = (measure) => () => withServer(({ url }) => measure(url));
 
-/** Each gives rows in which `seconds` may be at most `target` times `baselineSeconds`, or the same of `bytes`. */
+/**
+ * Each gives rows in which `seconds` may be at most `target` times `baselineSeconds`, or the same of `bytes`.
+ * A row with no target is not judged.
+ */
 export const ratioGroups = {
+  clustering: onServer(measureClustering),
+  scaling: measureScaling,
   search: onServer(measureSearch),
   call: onServer(measureCall),
   batching: onServer(measureBatching),
@@ -32,6 +39,6 @@ export async function measureRatios(group) {
   const rows = await ratioGroups[group]();
   return rows.map((row) => {
     const ratio = (row.seconds ?? row.bytes) / (row.baselineSeconds ?? row.baselineBytes);
-    return { group, ...row, ratio, met: ratio <= row.target };
+    return { group, ...row, ratio, met: row.target && ratio <= row.target };
   });
 }

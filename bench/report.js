@@ -7,12 +7,13 @@ const duration = (seconds) => (seconds < 1e-3 ? `${digits(seconds * 1e6)} µs` :
 const verdict = (met) => (met === undefined ? 'not judged' : met ? 'met' : 'MISSED');
 const absent = '-';
 
-export function formatReport({ machine, versions, schedule, speed, ratios, memory }) {
+export function formatReport({ machine, versions, schedule, speed, ratios, rest, memory }) {
   const software = Object.entries(versions).map((entry) => entry.join(' '));
   return [
     `${machine.processor}, ${machine.cores} cores, ${machine.platform}\n${software.join(', ')}`,
     ...(speed.length > 0 ? speedSections(speed, schedule) : []),
     ...(ratios.length > 0 ? [ratioTable(ratios)] : []),
+    ...(rest ? [restTable(rest)] : []),
     ...(memory ? memorySections(memory) : []),
   ].join('\n\n');
 }
@@ -20,15 +21,15 @@ export function formatReport({ machine, versions, schedule, speed, ratios, memor
 function speedSections(speed, { rounds, roundSeconds, warmUpSeconds }) {
   const columnsOf = (field) => [...new Set(speed.flatMap((row) => Object.keys(row[field])))];
   const [systems, peers] = [columnsOf('times'), columnsOf('speeds')];
-  const rows = speed.map(({ name, times, speeds, target, met }) => [
+  const rows = speed.map(({ name, times, speeds, targets }) => [
     name,
     ...systems.map((system) => (times[system] ? duration(times[system].seconds) : absent)),
     ...peers.map((peer) => (speeds[peer] ? `${digits(speeds[peer])}×` : absent)),
-    target ? `${target.speed}× ${target.peer}: ${verdict(met)}` : absent,
+    targets.map((target) => `${target.speed}× ${target.peer}: ${verdict(target.met)}`).join(', '),
   ]);
   return [
     `Medians of ${rounds} rounds of at least ${roundSeconds} s, after ${warmUpSeconds} s of warm-up:`,
-    table(['workload', ...systems, ...peers.map((peer) => `speed vs ${peer}`), 'target'], rows),
+    table(['workload', ...systems, ...peers.map((peer) => `speed vs ${peer}`), 'targets'], rows),
     speed.map(({ name, summary }) => `- ${name}: ${summary}`).join('\n'),
   ];
 }
@@ -38,9 +39,19 @@ function ratioTable(ratios) {
     name,
     (bytes ? [bytes, baselineBytes].map(megabytes) : [seconds, baselineSeconds].map(duration)).join(' / '),
     `${digits(ratio)}×`,
-    `at most ${target}×: ${verdict(met)}`,
+    target ? `at most ${target}×: ${verdict(met)}` : absent,
   ]);
   return table(['cost / baseline', 'measured', 'ratio', 'target'], rows);
+}
+
+function restTable(rest) {
+  const rows = rest.map(({ name, connections, requestsPerSecond, medianSeconds, p99Seconds }) => [
+    name,
+    count(connections),
+    digits(requestsPerSecond),
+    ...[medianSeconds, p99Seconds].map(duration),
+  ]);
+  return table(['REST request', 'connections', 'requests per second', 'median latency', 'p99 latency'], rows);
 }
 
 function memorySections({ idle, growth, shapes, samples, training }) {

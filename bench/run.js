@@ -1,10 +1,12 @@
 /** The benchmark's command line. It fails on a wrong result or a missed target. */
+import { readFileSync, writeFileSync } from 'node:fs';
 import { availableParallelism, constants, cpus } from 'node:os';
 import { InvalidArgumentError, Option, program } from 'commander';
 import { compare } from './compare.js';
 import { measureMemory } from './memory.js';
 import { measureRatios, ratioGroups } from './ratios.js';
 import { formatReport } from './report.js';
+import { measureRest } from './rest.js';
 import { systems } from './systems/index.js';
 import { schedule } from './timing.js';
 import { workloads } from './workloads.js';
@@ -17,13 +19,16 @@ function subsetOption(flags, description, known) {
   });
 }
 
-const parts = [...Object.keys(workloads), ...Object.keys(ratioGroups), 'memory'];
+const parts = [...Object.keys(workloads), ...Object.keys(ratioGroups), 'rest', 'memory'];
 const options = program
   .name('npm run bench --')
   .description("Measures eagerd beside TensorFlow's remote eager mode and PyTorch RPC.")
   .addOption(subsetOption('--only <workloads>', 'the workloads to run', parts))
   .addOption(subsetOption('--systems <systems>', 'the systems to run them on', Object.keys(systems)))
   .option('--json', 'print the results as JSON, with every round')
+  .option('--save <file>', 'also write that JSON to a file')
+  .option('--chart <file>', "draw eagerd's speed against its peers as an SVG")
+  .addOption(new Option('--from <file>', 'take the results from saved JSON').conflicts(['only', 'systems']))
   .parse()
   .opts();
 
@@ -31,37 +36,55 @@ const timed = Object.fromEntries(Object.entries(workloads).filter(([name]) => op
 const timesAny = Object.keys(timed).length > 0;
 const onEagerd = options.systems.includes('eagerd') ? options.only : [];
 if (!timesAny && onEagerd.length === 0) program.error(`error: only eagerd can run ${options.only.join(', ')}.`);
+if (options.chart && !(timesAny && onEagerd.length > 0 && options.systems.length > 1)) {
+  program.error(`error: --chart needs eagerd and a peer to run one of ${Object.keys(workloads).join(', ')}.`);
+}
 
 // A signal would skip the exit handlers that end the children.
 for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => process.exit(128 + constants.signals[signal]));
 
-const versions = { Node: process.versions.node };
-const rounds = {};
-// One system at a time, so that each has the whole machine.
-for (const system of timesAny ? options.systems : []) {
-  console.error(`Timing ${system}`);
-  const measured = await systems[system](timed);
-  Object.assign(versions, measured.versions);
-  rounds[system] = measured.rounds;
+const results = options.from ? JSON.parse(readFileSync(options.from, 'utf8')) : await measure();
+const json = JSON.stringify(results, null, 2);
+console.log(options.json ? json : formatReport(results));
+if (options.save) writeFileSync(options.save, `${json}\n`);
+// Loaded late, since its libraries would otherwise be in the heap of the caller that is timed.
+if (options.chart) writeFileSync(options.chart, (await import('./chart.js')).drawChart(results));
+
+const { speed, ratios, memory } = results;
+const memoryTargets = memory ? [memory.idle, memory.growth, memory.training.growth, memory.training.tensors] : [];
+const judged = [...speed.flatMap(({ targets }) => targets), ...ratios, ...memoryTargets];
+if (judged.some(({ met }) => met === false)) process.exitCode = 1;
+
+async function measure() {
+  const versions = { Node: process.versions.node };
+  const rounds = {};
+  // One system at a time, so that each has the whole machine.
+  for (const system of timesAny ? options.systems : []) {
+    console.error(`Timing ${system}`);
+    const measured = await systems[system](timed);
+    Object.assign(versions, measured.versions);
+    rounds[system] = measured.rounds;
+  }
+  const speed = compare(timed, rounds);
+
+  const ratios = [];
+  for (const group of onEagerd.filter((name) => name in ratioGroups)) {
+    console.error(`Timing ${group}`);
+    ratios.push(...(await measureRatios(group)));
+  }
+
+  const loadsRest = onEagerd.includes('rest');
+  if (loadsRest) console.error('Loading the REST routes');
+  const rest = loadsRest ? await measureRest() : undefined;
+
+  const measuresMemory = onEagerd.includes('memory');
+  if (measuresMemory) console.error('Measuring memory');
+  const memory = measuresMemory ? await measureMemory() : undefined;
+
+  const machine = {
+    processor: cpus()[0]?.model.trim() ?? 'unknown processor',
+    cores: availableParallelism(),
+    platform: `${process.platform} ${process.arch}`,
+  };
+  return { machine, versions, schedule, speed, ratios, rest, memory };
 }
-const speed = compare(timed, rounds);
-
-const ratios = [];
-for (const group of onEagerd.filter((name) => name in ratioGroups)) {
-  console.error(`Timing ${group}`);
-  ratios.push(...(await measureRatios(group)));
-}
-
-const measuresMemory = onEagerd.includes('memory');
-if (measuresMemory) console.error('Measuring memory');
-const memory = measuresMemory ? await measureMemory() : undefined;
-
-const machine = {
-  processor: cpus()[0]?.model.trim() ?? 'unknown processor',
-  cores: availableParallelism(),
-  platform: `${process.platform} ${process.arch}`,
-};
-const results = { machine, versions, schedule, speed, ratios, memory };
-console.log(options.json ? JSON.stringify(results, null, 2) : formatReport(results));
-const judged = [...speed, ...ratios, memory?.idle, memory?.growth, memory?.training.growth, memory?.training.tensors];
-if (judged.some((result) => result?.met === false)) process.exitCode = 1;
