@@ -1,6 +1,7 @@
 export type { Progress } from '../protocol/commands.js';
 export type { Dtype } from '../protocol/dtypes.js';
 export { EagerError, type ErrorCode, type Reason } from '../protocol/errors.js';
+export type { ProfileResult } from '../protocol/profile.js';
 export type { HostTensor, Shape } from '../protocol/tensor.js';
 export type { LoadOptions, Named, ProgressOptions, StoredTensor } from './checkpoint-methods.js';
 export { GraphFunction, type Signature } from './function.js';

@@ -1,5 +1,6 @@
 import { EagerError, type ErrorBody } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
+import type { ProfileResult } from '../protocol/profile.js';
 import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
 import { Connection } from './connection.js';
 import { apart } from './receipts.js';
@@ -77,6 +78,19 @@ export class Session extends Scope {
     // Commands that are held wait for the work that is running, so that has to be cancelled first.
     if (this.#connection.isHolding) await this.#connection.requestAhead([{ type: 'executor.cancel' }]);
     await this.#connection.request({ type: 'executor.cancel' }, apart());
+  }
+
+  /** Records what the session does until `work` has finished. Saved as JSON, the result opens in Perfetto. */
+  async profile(work: () => unknown, { maximumEvents }: { maximumEvents?: number } = {}): Promise<ProfileResult> {
+    await this.#connection.request({ type: 'profile.start', maximumEvents }, apart());
+    const stop = () => this.#connection.request({ type: 'profile.stop' }, apart());
+    try {
+      await work();
+    } catch (error) {
+      await stop().catch(() => undefined);
+      throw error;
+    }
+    return stop();
   }
 
   /** What the session holds once everything sent so far has run. */

@@ -2,11 +2,14 @@
 import { z } from 'zod';
 import {
   defaultBlockingMilliseconds,
+  defaultProfileEvents,
   maximumCustomDevices,
   maximumOperands,
+  maximumProfileEvents,
   maximumQueueCapacity,
   maximumTimerMilliseconds,
 } from './limits.js';
+import { profile } from './profile.js';
 import {
   byteRange,
   bytesOutput,
@@ -137,6 +140,15 @@ export const commands = {
   unpack: command('unpack', "Gives a packed or parallel tensor's components.", { from: name, outputs, fetch, replace }),
   release: command('release', 'Frees names. Unknown ones are ignored.', { names: z.array(name) }),
   sync: command('sync', 'Waits for the executor, and reports the error that halted it.', {}),
+  'profile.start': command('profile.start', 'Starts to record what the session does, on all of its executors.', {
+    maximumEvents: z
+      .int()
+      .min(0)
+      .max(maximumProfileEvents)
+      .nullish()
+      .describe(`Later events are only counted. By default ${defaultProfileEvents}.`),
+  }),
+  'profile.stop': command('profile.stop', "Waits for its executor, and gives the record in Chrome's trace format.", {}),
   'executor.create': command('executor.create', 'Makes a queue of commands that runs beside the others.', {
     name,
     async: z.boolean().nullish(),
@@ -397,6 +409,8 @@ export const results = {
   unpack: handles,
   release: empty,
   sync: empty,
+  'profile.start': empty,
+  'profile.stop': profile,
   'executor.create': empty,
   'executor.clear': empty,
   'executor.cancel': empty,

@@ -38,6 +38,11 @@ export const maximumBodyNodes = 20_000;
 /** Protocol Buffers can encode no more, less some room for the nodes. */
 export const maximumWeightBytes = 2 * GiB - 64 * MiB;
 
+/** The most ops in one cluster. */
+export const maximumClusterSize = 128;
+export const defaultProfileEvents = 100_000;
+export const maximumProfileEvents = 500_000;
+
 export const maximumCpuDevices = 64;
 /** For each session, and the most devices that one custom device may stand for, counting through nested ones. */
 export const maximumCustomDevices = 256;

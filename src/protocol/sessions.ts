@@ -1,9 +1,16 @@
 import { z } from 'zod';
 import { inFlightLimit } from './commands.js';
-import { maximumCpuDevices, maximumTimerMilliseconds } from './limits.js';
+import { maximumClusterSize, maximumCpuDevices, maximumTimerMilliseconds } from './limits.js';
 import { size } from './schemas.js';
 
 const placement = z.enum(['silent', 'warn', 'explicit']);
+
+const clusteringOptions = z.object({
+  clustering: z.boolean().describe('Whether runs of ops that repeat are compiled into one graph.'),
+  minimumClusterSize: z.int().min(2).max(maximumClusterSize).describe('The fewest ops that make a cluster.'),
+  constantFolding: z.boolean().describe('Whether what a cluster computes from constants alone is computed once.'),
+});
+export type ClusteringOptions = z.infer<typeof clusteringOptions>;
 
 export const sessionOptions = z.strictObject({
   async: z.boolean().nullish().describe("Makes the session's own executor asynchronous."),
@@ -27,6 +34,9 @@ export const sessionOptions = z.strictObject({
   logPlacement: z.boolean().nullish().describe("Writes each op's device to the server's log."),
   cpuDevices: z.int().min(1).max(maximumCpuDevices).nullish().describe('Each is an engine of its own.'),
   threads: z.int().min(1).nullish().describe('For each CPU device. By default they share out the cores.'),
+  clustering: clusteringOptions.shape.clustering.nullish(),
+  minimumClusterSize: clusteringOptions.shape.minimumClusterSize.nullish(),
+  constantFolding: clusteringOptions.shape.constantFolding.nullish(),
   forTask: z
     .string()
     .max(256)
@@ -70,6 +80,7 @@ export const sessionDescription = z
     softPlacement: z.boolean(),
     logPlacement: z.boolean(),
     cpuDevices: size,
+    ...clusteringOptions.shape,
     names: z.array(z.string()).describe('The live names.'),
     tensors: size.describe('How many tensors the session holds, named or not.'),
     bytes: size.describe('How many bytes they take.'),

@@ -3,10 +3,12 @@ import type { Command } from '../protocol/commands.js';
 import type { EagerError } from '../protocol/errors.js';
 import { namesPromisedBy, pendingResultOf } from '../protocol/pending.js';
 import { parseCommand } from '../protocol/validate.js';
+import { microseconds } from './clock.js';
 import { ListContext, type Context, type ListOptions, type Report } from './commands/context.js';
 import { handle } from './commands/index.js';
 import type { Executor } from './executor.js';
 import { partsOf, type Part, type Whole } from './part.js';
+import { CommandSpan } from './profile.js';
 import type { Session } from './session.js';
 import { aborted, Task } from './task.js';
 
@@ -34,6 +36,7 @@ export class CommandList implements Whole {
   deferred = false;
 
   readonly #context: ListContext;
+  readonly #arrival = microseconds();
   /** They hold the commands up to the first that is malformed. */
   readonly #parts: Part[];
   readonly #malformed: EagerError | undefined;
@@ -177,6 +180,8 @@ export class CommandList implements Whole {
   #acceptCommand(command: Command, task: Task, executor: Executor): Promise<void> | undefined {
     const halt = executor.async ? (executor.halt ?? bearing(this.#failure, task.index)) : undefined;
     const context = this.#context.for(task, executor, halt);
+    const { profile } = this.session;
+    if (profile) task.span = new CommandSpan(profile, command, task.index, this.#arrival);
     let report;
     try {
       report = handle(command, context);
@@ -195,6 +200,7 @@ export class CommandList implements Whole {
     // The executor may have failed while the handler was waiting.
     const halt = context.halt ?? executor.halt;
     context.end();
+    task.span?.accepted();
     if (task.settled) return task.commitBookkeeping();
 
     const started = task.enqueuedSteps !== undefined;

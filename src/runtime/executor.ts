@@ -91,6 +91,7 @@ export class Executor {
       }
       step.dispatched = true;
       this.#devices.add(step.device);
+      step.task.span?.sent(step);
       step.device.submit(this.#lane, step);
       for (const output of step.outputs) output.dispatched(this.#lane);
     }

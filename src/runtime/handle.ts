@@ -40,6 +40,9 @@ export class Handle {
   #home: Incarnation | undefined;
   #error: EagerError | undefined;
   #references = 0;
+  /** How many of the references are those of steps, and how many will go if the commands so far succeed. */
+  #steps = 0;
+  #leaving = 0;
   #ownBytes = 0;
   #waiters: (() => void)[] | undefined;
 
@@ -78,6 +81,25 @@ export class Handle {
 
   get referenced(): boolean {
     return this.#references > 0;
+  }
+
+  /** While it is still to be made: how many steps take it, if nothing else ever will. */
+  get usesLeft(): number | null {
+    return this.#references <= this.#steps + this.#leaving ? this.#steps - 1 : null;
+  }
+
+  markLeaving(isLeaving: boolean): void {
+    this.#leaving += isLeaving ? 1 : -1;
+  }
+
+  pinForStep(): void {
+    this.#steps++;
+    this.#references++;
+  }
+
+  unpinForStep(): void {
+    this.#steps--;
+    this.unpin();
   }
 
   claim(): this {

@@ -1,11 +1,13 @@
 /** A session's one namespace, and a list's view of it. */
 import { EagerError, exhausted, invalid, quote } from '../protocol/errors.js';
-import type { Task } from './task.js';
+import type { Change, Task } from './task.js';
 
 /** Whatever can have a name. A name owns one reference to it. */
 export interface Resource {
   /** True of a tensor whose command never ran: its name may be bound again without `replace`. */
   readonly abandoned?: boolean;
+  /** Says that a release is on its way, or no longer is, so that what only it holds need not be kept once computed. */
+  markLeaving?(isLeaving: boolean): void;
   release(): void;
 }
 
@@ -122,15 +124,7 @@ export class Names {
     const previous = namespace.get(name);
     assign(namespace, name, resource);
     if (namespace === this.#local) return previous?.release();
-    journal.record({
-      commit: () => previous?.release(),
-      undo() {
-        // A command on another executor may have taken the name over since.
-        if (namespace.get(name) !== resource) return previous?.release();
-        assign(namespace, name, previous);
-        resource?.release();
-      },
-    });
+    journal.record(new Rebinding(namespace, name, previous, resource));
   }
 
   #tooMany(): EagerError {
@@ -139,6 +133,31 @@ export class Names {
 
   #namespaceOf(name: string): Namespace {
     return isListName(name) ? this.#local : this.shared;
+  }
+}
+
+class Rebinding implements Change {
+  constructor(
+    private readonly namespace: Namespace,
+    private readonly name: string,
+    private readonly previous: Resource | undefined,
+    private readonly next: Resource | undefined,
+  ) {
+    previous?.markLeaving?.(true);
+  }
+
+  commit(): void {
+    this.previous?.markLeaving?.(false);
+    this.previous?.release();
+  }
+
+  undo(): void {
+    const { namespace, name, previous, next } = this;
+    // A command on another executor may have taken the name over since.
+    if (namespace.get(name) !== next) return this.commit();
+    previous?.markLeaving?.(false);
+    assign(namespace, name, previous);
+    next?.release();
   }
 }
 

@@ -2,7 +2,7 @@ import type { Logger } from 'pino';
 import type { DeviceKind } from '../plugin/index.js';
 import { EagerError, exhausted, publicError } from '../protocol/errors.js';
 import type { Limits } from '../protocol/limits.js';
-import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
+import type { ClusteringOptions, SessionDescription, SessionOptions } from '../protocol/sessions.js';
 import type { Files } from '../storage/files.js';
 import type { Tape } from './autodiff/tape.js';
 import type { Cluster } from './cluster/cluster.js';
@@ -16,6 +16,7 @@ import { defaultInFlightLimit, Executor } from './executor.js';
 import type { Namespace } from './names.js';
 import type { ServedFunctions } from './serving/registry.js';
 import { Placement } from './placement/placement.js';
+import type { Profile } from './profile.js';
 import type { Rendezvous } from './queues/rendezvous.js';
 import type { SharedQueues } from './queues/shared-queues.js';
 import { ownExecutor, Turns } from './turns.js';
@@ -39,6 +40,8 @@ export interface Surroundings {
 export interface SessionSetup {
   id: string;
   options: SessionOptions & { idleSeconds: number };
+  /** With the server's defaults filled in. */
+  clustering: ClusteringOptions;
   devices: readonly [Device, ...Device[]];
   tenant: Surroundings;
   log: Logger;
@@ -64,8 +67,10 @@ export class Session {
   readonly draws: Draws;
   /** What the weights of its functions take, in the server. */
   functionBytes = 0;
+  profile: Profile | undefined;
 
   readonly #options: SessionSetup['options'];
+  readonly #clustering: ClusteringOptions;
   readonly #lists = new Set<CommandList>();
   /** Open sockets, each with what to tell when the session closes. */
   readonly #holders = new Set<(reason: EagerError) => void>();
@@ -74,7 +79,7 @@ export class Session {
   #closed: EagerError | undefined;
   #nameCount = 0;
 
-  constructor({ id, options, devices, tenant, log, onIdle }: SessionSetup) {
+  constructor({ id, options, clustering, devices, tenant, log, onIdle }: SessionSetup) {
     this.id = id;
     this.devices = devices;
     this.remote = new RemoteTasks(tenant.cluster, options);
@@ -85,6 +90,7 @@ export class Session {
     this.#onIdle = onIdle;
     this.log = log;
     this.#options = options;
+    this.#clustering = clustering;
     this.executor = this.newExecutor(options);
     this.draws = new Draws(options.seed ?? undefined);
     // Whatever keeps the session busy starts the timer again when it ends.
@@ -171,6 +177,7 @@ export class Session {
       seed: seed ?? undefined,
       idleSeconds,
       ...this.placement.settings,
+      ...this.#clustering,
       names: [...this.namespace.keys()],
       tensors: total('tensors'),
       bytes: total('bytes') + this.functionBytes,

@@ -6,6 +6,7 @@ import type { HostTensor } from '../protocol/tensor.js';
 import type { Device, DeviceStep, Outcome, Work } from './devices/device.js';
 import type { Handle } from './handle.js';
 import type { Part } from './part.js';
+import type { CommandSpan } from './profile.js';
 
 /** Something that a command changed when it was accepted, before it was known to succeed. */
 export interface Change {
@@ -37,8 +38,8 @@ export class Step implements DeviceStep {
     readonly outputs: readonly Handle[],
     private readonly observer?: StepObserver,
   ) {
-    for (const handle of inputs) handle.pin();
-    for (const handle of outputs) handle.pin();
+    for (const handle of inputs) handle.pinForStep();
+    for (const handle of outputs) handle.pinForStep();
     task.steps.push(this);
     task.unfinishedSteps++;
     this.isLook = work.kind === 'read';
@@ -65,10 +66,16 @@ export class Step implements DeviceStep {
     return undefined;
   }
 
-  finish({ outputs, value, error }: Outcome): void {
+  get isTimed(): boolean {
+    return this.task.span !== undefined;
+  }
+
+  finish(outcome: Outcome): void {
+    const { outputs, value, error } = outcome;
     const { task } = this;
+    task.span?.finished(this, outcome);
     if (outputs) {
-      for (const [position, facts] of outputs.entries()) this.outputs[position]!.resolve(facts);
+      for (let position = 0; position < outputs.length; position++) this.outputs[position]!.resolve(outputs[position]!);
       this.observer?.succeeded?.();
       const { budget } = task;
       if (budget && budget.bytes > budget.limits.sessionBytes && !task.error) {
@@ -85,8 +92,8 @@ export class Step implements DeviceStep {
   }
 
   letGo(): void {
-    for (const handle of this.inputs) handle.unpin();
-    for (const handle of this.outputs) handle.unpin();
+    for (const handle of this.inputs) handle.unpinForStep();
+    for (const handle of this.outputs) handle.unpinForStep();
   }
 
   #explain(error: EagerError | undefined): EagerError {
@@ -126,6 +133,8 @@ export class Task {
   budget: { readonly bytes: number; readonly limits: Limits } | undefined;
   /** How many bytes of values its result holds. */
   replyBytes = 0;
+  /** Set while its session keeps a profile. */
+  span: CommandSpan | undefined;
   onProgress: (() => void) | undefined;
   /** How many of its steps its executor has been given, once it has been enqueued at all. */
   enqueuedSteps: number | undefined;
@@ -191,6 +200,7 @@ export class Task {
     this.settled = true;
     this.steps = [];
     this.report = emptyResult;
+    this.span?.settled(this.error);
     this.wakeHandler?.();
     this.onSettled(this);
   }

@@ -5,7 +5,7 @@ import type { DeviceKind } from '../plugin/index.js';
 import { originOf } from '../protocol/cluster.js';
 import { EagerError, quote } from '../protocol/errors.js';
 import type { Limits } from '../protocol/limits.js';
-import type { DeviceDescription, SessionOptions } from '../protocol/sessions.js';
+import type { ClusteringOptions, DeviceDescription, SessionOptions } from '../protocol/sessions.js';
 import type { Files } from '../storage/files.js';
 import type { FunctionFiles } from '../storage/function-files.js';
 import type { Cluster } from './cluster/cluster.js';
@@ -15,7 +15,7 @@ import { describeDevice, type Place } from './devices/device.js';
 import { EnginePool, type Purpose } from './devices/engine-pool.js';
 import type { FoundGpus } from './devices/find-gpus.js';
 import { GpuDevice, SharedGpu } from './devices/gpu-device.js';
-import { cpuDevicesFor, cpuName } from './devices/local-device.js';
+import { clusteringOf, cpuDevicesFor, cpuName } from './devices/local-device.js';
 import { MirroredFunctions } from './serving/mirror.js';
 import { Rendezvous } from './queues/rendezvous.js';
 import { SharedQueues } from './queues/shared-queues.js';
@@ -29,6 +29,7 @@ export interface TenantOptions {
   functionFiles: FunctionFiles | undefined;
   deviceKinds: ReadonlyMap<string, DeviceKind>;
   engines: number;
+  clustering: ClusteringOptions;
   gpus: FoundGpus | undefined;
   gpuMemory: number;
   opTimeoutSeconds: number;
@@ -188,10 +189,16 @@ export class Tenant implements Surroundings {
 
   #newSession(id: string, given: SessionOptions, purpose: Purpose, log: Logger, onIdle?: () => void): Session {
     const options = { ...given, idleSeconds: given.idleSeconds ?? this.options.idleSeconds };
-    const devices = cpuDevicesFor(this.cluster.name, this.engines, purpose, options);
-    devices.push(...this.#gpus.map((gpu) => new GpuDevice(gpu, purpose)));
+    const defaults = this.options.clustering;
+    const clustering = {
+      clustering: given.clustering ?? defaults.clustering,
+      minimumClusterSize: given.minimumClusterSize ?? defaults.minimumClusterSize,
+      constantFolding: given.constantFolding ?? defaults.constantFolding,
+    };
+    const devices = cpuDevicesFor(this.cluster.name, this.engines, purpose, options, clusteringOf(clustering));
+    devices.push(...this.#gpus.map((gpu) => new GpuDevice(gpu, purpose, clusteringOf(clustering))));
     try {
-      return new Session({ id, options, devices, tenant: this, log, onIdle });
+      return new Session({ id, options, clustering, devices, tenant: this, log, onIdle });
     } catch (error) {
       for (const device of devices) device.close();
       throw error;

@@ -1,6 +1,6 @@
 /** The server's settings. Each is a flag, and also an `EAGERD_*` variable. */
 import { InvalidArgumentError, Option } from 'commander';
-import { defaultLimits, maximumTimerMilliseconds, type Limits } from '../protocol/limits.js';
+import { defaultLimits, maximumClusterSize, maximumTimerMilliseconds, type Limits } from '../protocol/limits.js';
 import { providers, type Provider } from '../runtime/engine/wire.js';
 import { defaultCacheBytes } from '../storage/block-cache.js';
 import { parseBucket } from '../storage/buckets.js';
@@ -20,6 +20,9 @@ export interface Config {
   task?: number;
   plugin: string[];
   engines: number;
+  clustering: boolean;
+  minimumClusterSize: number;
+  constantFolding: boolean;
   gpu: Provider | 'none';
   gpuMemory: number;
   opTimeout: number;
@@ -57,6 +60,12 @@ function seconds(text: string): number {
   const most = maximumTimerMilliseconds / 1000;
   if (Number(text) > 0 && Number(text) <= most) return Number(text);
   throw new InvalidArgumentError(`It must be a number of seconds, above 0 and up to ${most}.`);
+}
+
+function onOrOff(text: string): boolean {
+  if (/^(on|true|yes|1)$/i.test(text.trim())) return true;
+  if (/^(off|false|no|0)$/i.test(text.trim())) return false;
+  throw new InvalidArgumentError('It must be on or off.');
 }
 
 /** An empty token or host is most often a variable that was meant to be set, and either would open the door. */
@@ -157,6 +166,15 @@ export const serveOptions: readonly Option[] = [
   option('--engines <count>', 'how many engines sessions get before they share')
     .argParser(wholeNumber(1, 4096))
     .default(8),
+  option('--clustering <on|off>', 'whether sessions compile runs of ops that repeat, by default')
+    .argParser(onOrOff)
+    .default(true, 'on'),
+  option('--minimum-cluster-size <ops>', 'the fewest ops that are compiled together, by default')
+    .argParser(wholeNumber(2, maximumClusterSize))
+    .default(4),
+  option('--constant-folding <on|off>', 'whether clusters compute their constants once, by default')
+    .argParser(onOrOff)
+    .default(true, 'on'),
   option('--gpu <provider>', 'how to reach GPUs')
     .choices([...providers, 'none'])
     .default('none'),

@@ -17,6 +17,7 @@ import { loadPlugins } from './plugins.js';
 /** Serves until SIGINT or SIGTERM. */
 export async function serve(config: Config): Promise<void> {
   const { host, port, dataDir, engines, opTimeout, idleSeconds, limits, logLevel } = config;
+  const { clustering, minimumClusterSize, constantFolding } = config;
   keepFreedBuffers();
   // The heap is small, and V8 counts buffers towards its growth, so by default each upload costs a full collection.
   setFlagsFromString('--heap-growing-percent=300');
@@ -49,6 +50,7 @@ export async function serve(config: Config): Promise<void> {
     files,
     functionFiles: dataFolder && new FunctionFiles(dataFolder, files),
     engines,
+    clustering: { clustering, minimumClusterSize, constantFolding },
     opTimeoutSeconds: opTimeout,
     idleSeconds,
     unclaimedSeconds: config.unclaimedSeconds,

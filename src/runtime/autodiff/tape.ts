@@ -66,6 +66,7 @@ export class Tape implements Watcher {
   readonly entries = new Set<Entry>();
   readonly #followed = new Map<Handle, Followed>();
   readonly #retained: Handle[] = [];
+  #leaving: Handle[] = [];
 
   /** The tape is among `open` until it is released. */
   constructor(
@@ -142,6 +143,12 @@ export class Tape implements Watcher {
       for (const kept of entry.kept) kept.unpin();
       candidates.push(...entry.from);
     }
+  }
+
+  markLeaving(isLeaving: boolean): void {
+    if (isLeaving) for (const { kept } of this.entries) this.#leaving.push(...kept);
+    for (const handle of this.#leaving) handle.markLeaving(isLeaving);
+    if (!isLeaving) this.#leaving = [];
   }
 
   release(): void {

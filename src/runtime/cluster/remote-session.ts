@@ -83,12 +83,13 @@ export class RemoteSession {
     });
   }
 
-  async #open(cluster: Cluster, { isolation, cpuDevices, threads, softPlacement }: SessionOptions): Promise<void> {
+  async #open(cluster: Cluster, options: SessionOptions): Promise<void> {
+    const { isolation, cpuDevices, threads, softPlacement, clustering, minimumClusterSize, constantFolding } = options;
     const peer = cluster.peer(this.task);
     // What was last heard may be of a process that has since been replaced.
     await peer.probe();
     const description = await peer.ask<SessionDescription>('POST', '/v1/sessions', {
-      ...{ isolation, cpuDevices, threads, softPlacement },
+      ...{ isolation, cpuDevices, threads, softPlacement, clustering, minimumClusterSize, constantFolding },
       ...{ forTask: cluster.name, async: true, inFlightLimit: unlimited, idleSeconds: openingSeconds },
     });
     if (this.#failure) return;

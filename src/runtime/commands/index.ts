@@ -9,6 +9,7 @@ import { functionHandlers } from './functions.js';
 import { lockHandlers } from './locks.js';
 import { opHandlers } from './op.js';
 import { optimizerHandlers } from './optimizers.js';
+import { profileHandlers } from './profiles.js';
 import { publishHandlers } from './publish.js';
 import { queueHandlers } from './queues.js';
 import { rendezvousHandlers } from './rendezvous.js';
@@ -22,6 +23,7 @@ const handlers: Handlers<CommandType> = {
   ...opHandlers,
   ...deviceHandlers,
   ...executorHandlers,
+  ...profileHandlers,
   ...variableHandlers,
   ...assignmentHandlers,
   ...optimizerHandlers,

@@ -3,7 +3,7 @@ import type { Dtype } from '../../protocol/dtypes.js';
 import type { EagerError } from '../../protocol/errors.js';
 import type { DeviceDescription } from '../../protocol/sessions.js';
 import type { HostTensor, Shape } from '../../protocol/tensor.js';
-import type { Extent, Inferred } from '../engine/wire.js';
+import type { Extent, Inferred, Timing } from '../engine/wire.js';
 import type { Model } from '../functions/model.js';
 import type { Notes } from '../functions/notes.js';
 import type { Graph } from '../ops/graph.js';
@@ -59,17 +59,24 @@ export interface Outcome {
   /** An errand's. */
   result?: Result | undefined;
   error?: EagerError | undefined;
+  timing?: Timing | undefined;
 }
 
 export interface TensorId {
   readonly id: number;
   readonly dtype: Dtype;
+  /** For an output: how many steps take it, if it has been released. */
+  readonly usesLeft: number | null;
 }
 
 export interface DeviceStep {
   readonly work: Work;
   readonly inputs: readonly TensorId[];
   readonly outputs: readonly TensorId[];
+  /** The command that it is part of. */
+  readonly task?: object;
+  /** Whether its outcome should have a `timing`. */
+  readonly isTimed?: boolean;
   /** Called exactly once, and never before `submit` has returned. */
   finish(outcome: Outcome): void;
 }
@@ -97,6 +104,8 @@ export interface Device extends Place {
   readonly incarnation: Incarnation;
   /** Whether it takes the work of `Filling`. */
   readonly canFill?: boolean;
+  /** Whether it heeds `isTimed`. */
+  readonly canTime?: boolean;
   /**
    * Steps in one lane run in order, so one may use the outputs of another that has not finished. Lanes take turns.
    * Once a put, a run or a call has failed, the lane's later ones are dropped until `cancel`.

@@ -18,10 +18,15 @@ export interface EngineOptions extends EngineSettings {
   log: Logger;
 }
 
-/** A longer list is sent in parts, so that the engine starts on it while the server is still accepting the rest. */
-const batchSize = 128;
-/** An engine that has nothing to do gets its first part sooner. */
-const firstBatchSize = 8;
+/**
+ * A long list is sent in parts, so that the engine starts on it while the server is still accepting the rest. Parts end
+ * between commands where they can, and never by the clock, because a cluster ends with its part.
+ */
+const batchSize = { usual: 128, most: 4096 };
+/** How many graphs an engine knows by number, and how long their texts may be together. */
+const mostGraphs = { count: 1024, length: 2 ** 22 };
+/** Under a shorter limit, compiling or running a cluster could be taken for one slow op. */
+const leastTimeoutForClusters = 1;
 /** Small frees wait this long for a step to travel with, so that they don't wake the engine by themselves. */
 const freeDelayMilliseconds = 20;
 
@@ -44,8 +49,13 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   readonly #requests: MessageWriter<wire.Request>;
   readonly #models: LoadedModels;
   readonly #steps = new Map<number, DeviceStep>();
-  /** The graphs that the engine has been given numbers for in this batch. */
   readonly #graphNumbers = new Map<Graph, number>();
+  #graphsLength = 0;
+  /** The runs that are yet to be written. Until then their outputs may be released. */
+  readonly #unsent: { request: wire.RunFields; step: DeviceStep }[] = [];
+  #stepsInBatch = 0;
+  #lastTask: object | undefined;
+  #mode: { clustering: wire.Clustering | undefined; isTimed: boolean } = { clustering: undefined, isTimed: false };
   readonly #watchdog: NodeJS.Timeout;
   readonly #freeTimer: NodeJS.Timeout;
   #freed: number[] = [];
@@ -65,6 +75,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
       ended: (message) => this.#die(message),
     });
     this.#requests = this.#child.requests;
+    this.#requests.beforeFlush = () => this.#endBatch();
     this.replicas = new Replicas(this.#requests, () => this.#flushSoon());
     this.#models = new LoadedModels(this.#requests, () => this.#flushSoon(), gpu?.memoryBytes);
 
@@ -80,16 +91,19 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     return this.#steps.size;
   }
 
-  submit(lane: number, step: DeviceStep): void {
+  submit(lane: number, step: DeviceStep, clustering: wire.Clustering | undefined): void {
+    const { task, isTimed = false } = step;
+    if (this.#stepsInBatch >= (task === this.#lastTask ? batchSize.most : batchSize.usual)) this.#flush();
     const id = this.#nextStepId++;
     if (this.#steps.size === 0) this.#lastSign = performance.now();
     this.#steps.set(id, step);
     // Frees go first, so that a step can reuse their memory.
     if (this.#requests.size === 0) this.#addFrees();
+    this.#useMode(this.options.opTimeoutSeconds < leastTimeoutForClusters ? undefined : clustering, isTimed);
+    this.#stepsInBatch++;
+    this.#lastTask = task;
     this.#addStep(id, lane, step);
-    const isIdle = this.#steps.size <= this.#requests.size;
-    if (this.#requests.size >= (isIdle ? firstBatchSize : batchSize)) this.#flush();
-    else this.#flushSoon();
+    this.#flushSoon();
   }
 
   useThreads(count = this.options.threads): void {
@@ -114,7 +128,19 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     this.#die('The engine was stopped.');
   }
 
-  #addStep(id: number, lane: number, { work, inputs, outputs }: DeviceStep): void {
+  #useMode(clustering: wire.Clustering | undefined, isTimed: boolean): void {
+    if (clustering === this.#mode.clustering && isTimed === this.#mode.isTimed) return;
+    this.#mode = { clustering, isTimed };
+    this.#requests.add({ kind: 'mode', clustering, isTimed });
+  }
+
+  #endBatch(): void {
+    for (const { request, step } of this.#unsent) request.uses = step.outputs.map(usesOf);
+    this.#unsent.length = this.#stepsInBatch = 0;
+  }
+
+  #addStep(id: number, lane: number, step: DeviceStep): void {
+    const { work, inputs, outputs } = step;
     const requests = this.#requests;
     switch (work.kind) {
       case 'put':
@@ -127,7 +153,10 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
         }));
       case 'run': {
         const graph = this.#numberOf(work.graph);
-        return requests.add({ kind: 'run', id, lane, graph, inputs: inputs.map(idOf), outputs: outputs.map(idOf) });
+        const [taken, made] = [inputs.map(idOf), outputs.map(idOf)];
+        const request = { kind: 'run', id, lane, graph, inputs: taken, outputs: made, uses: undefined } as const;
+        if (this.#mode.clustering) this.#unsent.push({ request, step });
+        return requests.add(request);
       }
       case 'call': {
         const model = this.#models.numberOf(work.model);
@@ -166,6 +195,11 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     let number = this.#graphNumbers.get(graph);
     if (number !== undefined) return number;
     const text = textOf(graph);
+    if (this.#graphNumbers.size >= mostGraphs.count || this.#graphsLength >= mostGraphs.length) {
+      this.#graphNumbers.clear();
+      this.#graphsLength = 0;
+    }
+    this.#graphsLength += text.length;
     this.#graphNumbers.set(graph, (number = this.#graphNumbers.size));
     this.#requests.add({ kind: 'graph', number, text });
     // Many large graphs in one message could pass the longest string that V8 holds.
@@ -192,11 +226,10 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     if (!this.alive) return;
     this.#addFrees();
     this.#requests.flush();
-    this.#graphNumbers.clear();
   }
 
   #receive(replies: wire.Reply[], payload: Buffer): void {
-    for (const { id, starting, gpuBytes, outputs, tensor, inferred, error } of replies) {
+    for (const { id, starting, gpuBytes, outputs, tensor, inferred, error, timing } of replies) {
       if (!this.alive) return;
       if (starting) {
         this.#announced = id;
@@ -216,6 +249,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
       step.finish({
         outputs,
         inferred,
+        timing,
         value: tensor && tensorFromWire(tensor, payload),
         error: error && EagerError.fromBody(error),
       });
@@ -252,4 +286,8 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
 
 function idOf({ id }: { id: number }): number {
   return id;
+}
+
+function usesOf({ usesLeft }: TensorId): number | null {
+  return usesLeft;
 }

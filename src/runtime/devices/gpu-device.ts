@@ -1,7 +1,7 @@
 import type { Dtype } from '../../protocol/dtypes.js';
 import type { EagerError } from '../../protocol/errors.js';
 import type { DeviceDescription } from '../../protocol/sessions.js';
-import { isKeptOnGpu, type GpuSettings } from '../engine/wire.js';
+import { isKeptOnGpu, type Clustering, type GpuSettings } from '../engine/wire.js';
 import type { Computation } from './device.js';
 import { EnginePool, type PoolOptions, type Purpose } from './engine-pool.js';
 import { LocalDevice } from './local-device.js';
@@ -38,8 +38,9 @@ export class GpuDevice extends LocalDevice {
   constructor(
     private readonly gpu: SharedGpu,
     purpose: Purpose,
+    clustering: Clustering | undefined,
   ) {
-    super(gpu.engines, purpose, gpu.name);
+    super(gpu.engines, purpose, gpu.name, clustering);
   }
 
   refusal(work: Computation): EagerError | undefined | Promise<unknown> {

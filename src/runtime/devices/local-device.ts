@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { EagerError } from '../../protocol/errors.js';
-import type { SessionOptions } from '../../protocol/sessions.js';
+import type { ClusteringOptions, SessionOptions } from '../../protocol/sessions.js';
+import type { Clustering } from '../engine/wire.js';
 import type { SharedValue } from '../variables/shared.js';
 import { usableCores } from './cores.js';
 import type { Device, DeviceStep, Incarnation } from './device.js';
@@ -12,6 +13,7 @@ export const cpuName = (task: string, index: number): string => `${task}/device:
 export class LocalDevice implements Device {
   readonly type: string = 'CPU';
   readonly canFill: boolean = true;
+  readonly canTime = true;
   incarnation = newIncarnation();
   #lease: Lease | undefined;
   #closed = false;
@@ -20,6 +22,7 @@ export class LocalDevice implements Device {
     private readonly pool: EnginePool,
     private readonly purpose: Purpose,
     readonly name: string,
+    private readonly clustering: Clustering | undefined,
     /** Only for an engine that is not shared. By default a kernel may use every core. */
     private readonly threads?: number,
   ) {}
@@ -37,7 +40,7 @@ export class LocalDevice implements Device {
     } catch (error) {
       return queueMicrotask(() => step.finish({ error: error as EagerError }));
     }
-    lease.engine.submit(lane, step);
+    lease.engine.submit(lane, step, this.clustering);
   }
 
   cancel(lane: number, spareReads: boolean): void {
@@ -84,16 +87,23 @@ function newIncarnation(): Incarnation {
   return { id: randomUUID(), tensors: 0, bytes: 0 };
 }
 
+export function clusteringOf(options: ClusteringOptions): Clustering | undefined {
+  return options.clustering
+    ? { minimumSize: options.minimumClusterSize, foldsConstants: options.constantFolding }
+    : undefined;
+}
+
 /** A device with its own share of the cores needs its own engine. If one cannot be had, none is kept. */
 export function cpuDevicesFor(
   task: string,
   pool: EnginePool,
   purpose: Purpose,
   { cpuDevices, threads, forTask }: SessionOptions,
+  clustering: Clustering | undefined,
 ): [LocalDevice, ...LocalDevice[]] {
   const count = cpuDevices ?? 1;
   if (count === 1 && !threads) {
-    const device = new LocalDevice(pool, purpose, cpuName(task, 0));
+    const device = new LocalDevice(pool, purpose, cpuName(task, 0), clustering);
     // Another task may have come only for a shared object, which needs no engine.
     return [forTask == null ? device.start() : device];
   }
@@ -101,7 +111,7 @@ export function cpuDevicesFor(
   const devices: LocalDevice[] = [];
   try {
     while (devices.length < count)
-      devices.push(new LocalDevice(pool, 'dedicated', cpuName(task, devices.length), share).start());
+      devices.push(new LocalDevice(pool, 'dedicated', cpuName(task, devices.length), clustering, share).start());
   } catch (error) {
     for (const device of devices) device.close();
     throw error;

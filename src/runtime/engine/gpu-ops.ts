@@ -32,8 +32,11 @@ const plainSoftmax: Rewrite = {
 export function lowerFor({ settings }: Gpu, graph: Graph): Graph {
   const { op, opset, attributes, types } = graph.nodes[0]!;
   const isInner = settings.provider === 'webgpu' && op === 'Softmax' && opset >= 13 && (attributes.axis ?? -1) !== -1;
-  const lowered = lower(graph, isInner && plainSoftmax.applies(types, 1) ? plainSoftmax : undefined);
-  // GPU kernels trail ONNX's newest opsets, most of which only add dtypes that no tensor here can have.
+  return atLowestOpset(lower(graph, isInner && plainSoftmax.applies(types, 1) ? plainSoftmax : undefined));
+}
+
+/** GPU kernels trail ONNX's newest opsets, most of which only add dtypes that no tensor here can have. */
+export function atLowestOpset(lowered: Graph): Graph {
   const lowest = opsetsFor(lowered.nodes.map(nodeToProto)).get('')!;
   return { ...lowered, nodes: lowered.nodes.map((node) => ({ ...node, opset: Math.min(node.opset, lowest) })) };
 }
@@ -49,17 +52,20 @@ export async function loads(loading: Promise<CompiledModel>): Promise<boolean> {
   return model !== undefined;
 }
 
-/** Throws unless all of the graph runs on the GPU, and runs correctly. */
-export async function vetGraph(gpu: Gpu, graph: Graph, lowered: Graph): Promise<void> {
-  // It only gives a tensor a second id.
-  if (graph.nodes[0]!.op === 'Identity') return;
+export function checkTrusted(gpu: Gpu, lowered: Graph): void {
   const dtypesOf = (values: readonly (Value | null)[]) => values.map((value) => value && value.dtype);
   for (const { op, opset, attributes, inputs, outputs } of lowered.nodes) {
     const usage = { op, opset, attributes, inputs: dtypesOf(inputs), outputs: dtypesOf(outputs) };
     const fault = faultOf(gpu.settings.provider, usage);
     if (fault) throw kernelMissing(gpu, `is not trusted with this ${op}: ${fault}.`);
   }
+}
 
+/** Throws unless all of the graph runs on the GPU, and runs correctly. */
+export async function vetGraph(gpu: Gpu, graph: Graph, lowered: Graph): Promise<void> {
+  // It only gives a tensor a second id.
+  if (graph.nodes[0]!.op === 'Identity') return;
+  checkTrusted(gpu, lowered);
   const bytes = encodeModel(lowered, []);
   // An op that is simply invalid is left to fail when it runs, with its operands in the message.
   if ((await loads(gpu.load(bytes, []))) || !(await loads(CompiledModel.load(bytes, 1)))) return;
@@ -81,9 +87,13 @@ function indexedSizes({ op, attributes }: Node, { shape }: HostTensor, indices: 
   return [shape.at(Number(attributes.axis ?? 0)) ?? Infinity];
 }
 
+export function takesIndices(op: string): boolean {
+  return /^(Gather|Scatter)/.test(op);
+}
+
 /** A kernel on a GPU cannot fail, so one that is given a bad index would quietly use another. */
 export function guardGpu(node: Node, [data, indices]: Inputs): void {
-  if (!/^(Gather|Scatter)/.test(node.op)) return;
+  if (!takesIndices(node.op)) return;
   const sizes = indexedSizes(node, data!, indices!);
   const values = indices!.data as Int32Array | BigInt64Array;
   for (let position = 0; position < values.length; position++) {

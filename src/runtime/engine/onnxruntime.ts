@@ -31,6 +31,12 @@ const opOptions: Options = {
   extra: { session: { intra_op: { allow_spinning: '0' } } },
 };
 
+/** Threads spin from node to node, and stop with the run, so that they leave the cores to the server and the caller. */
+const spinningWithinRuns = { intra_op: { allow_spinning: '1' }, force_spinning_stop: '1' };
+
+/** With no optimiser, a cluster runs the very kernels that its ops would, and every one of them. */
+export const clusterOptions: Options = { ...opOptions, extra: { session: spinningWithinRuns } };
+
 export function functionOptions(skippedFusions: readonly string[]): Options {
   return {
     graphOptimizationLevel: 'all',
@@ -87,6 +93,9 @@ function optionsOn({ provider, index, cpuNodes, kept }: Target, options: Options
 const misfit = { type: 'uint16', dims: new Array<number>(40).fill(0), data: new Uint16Array(0), location: 'cpu' };
 
 export class CompiledModel {
+  /** All the time that this process has spent on compiling. */
+  static loadingMilliseconds = 0;
+
   readonly #inputNames: string[];
   readonly #outputNames: string[];
   readonly #fetches: Record<string, null>;
@@ -105,6 +114,7 @@ export class CompiledModel {
   static async load(model: Uint8Array, threads: number, options = opOptions, target?: Target): Promise<CompiledModel> {
     initOrt();
     const session = new binding.InferenceSession();
+    const start = performance.now();
     try {
       await session.loadModel(model.buffer as ArrayBuffer, model.byteOffset, model.byteLength, {
         ...(target ? optionsOn(target, options) : options),
@@ -113,6 +123,8 @@ export class CompiledModel {
       });
     } catch (error) {
       throw translateError(error);
+    } finally {
+      CompiledModel.loadingMilliseconds += performance.now() - start;
     }
     return new CompiledModel(session, target);
   }

@@ -9,6 +9,7 @@ import type { Graph } from '../ops/graph.js';
 import { guard, mend } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
 import { broadcasting } from '../ops/traits.js';
+import { then, type Eventually } from './eventually.js';
 import { guardGpu, hasNothingToRead, lowerFor, mendForGpu, vetGraph } from './gpu-ops.js';
 import { countOf, reshaped, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';
@@ -24,7 +25,7 @@ export interface EngineSettings {
 }
 
 /** Waking a kernel's threads costs more than they save on fewer elements than this. It depends on the work for each. */
-function threadedElements(op: string): number {
+export function threadedElements(op: string): number {
   if (broadcasting.has(op)) return 2 ** 20;
   return op === 'MatMul' || op === 'Gemm' ? 2 ** 18 : 2 ** 16;
 }
@@ -32,15 +33,15 @@ function threadedElements(op: string): number {
 const viewElements = 2 ** 14;
 const reshaping = new Set(['Flatten', 'Reshape', 'Squeeze', 'Unsqueeze']);
 /** A run that took less than this is not worth a write to the pipe before the next one like it. */
-const quickMilliseconds = 0.5;
+export const quickMilliseconds = 0.5;
 
 /** The caches count in bytes, roughly. A thread is charged far above its stack, which keeps threads to the hundreds. */
-const costs = { program: 8 * 1024, kernel: 64 * 1024, thread: 256 * 1024 };
+export const costs = { program: 8 * 1024, kernel: 64 * 1024, thread: 256 * 1024 };
 /** A CUDA kernel has library handles and an arena of its own on the GPU, so only some dozens are kept. */
-const cudaKernelCost = 2 * 2 ** 20;
+export const cudaKernelCost = 2 * 2 ** 20;
 const cacheBytes = 96 * 2 ** 20;
 
-interface Program {
+export interface Program {
   readonly number: number;
   readonly textLength: number;
   readonly graph: Graph;
@@ -48,17 +49,16 @@ interface Program {
   readonly sizer: OutputSizer;
 }
 
+/** A graph as the server sent it. */
+export interface Source {
+  readonly text: string;
+  program?: Program | undefined;
+}
+
 interface Kernel {
   readonly model: CompiledModel;
   /** The last run's count of elements if it was quick, and otherwise -1. */
   quickUpTo: number;
-}
-
-type Eventually<Value> = Value | Promise<Value>;
-
-/** Stays synchronous when it can: a warm op should not pay for promises. */
-function then<Value, Next>(value: Eventually<Value>, next: (value: Value) => Eventually<Next>): Eventually<Next> {
-  return value instanceof Promise ? value.then(next) : next(value);
 }
 
 export class Programs {
@@ -76,8 +76,16 @@ export class Programs {
     private readonly beforeSlowWork: () => void,
   ) {}
 
-  run(text: string, given: readonly HostTensor[]): Eventually<HostTensor[]> {
-    const program = this.#programs.get(text) ?? this.#prepare(text);
+  /** Finds only one that has been prepared, and so never fails. */
+  find(source: Source): Program | undefined {
+    return (source.program ??= this.#programs.get(source.text));
+  }
+
+  prepare(source: Source): Program {
+    return this.find(source) ?? this.#prepare(source.text);
+  }
+
+  run(program: Program, given: readonly HostTensor[]): Eventually<HostTensor[]> {
     const node = program.graph.nodes[0]!;
     // Tensors are immutable, so this needs no copy.
     if (node.op === 'Identity') return [...given];
@@ -97,8 +105,8 @@ export class Programs {
     });
   }
 
-  vet(text: string): Promise<void> {
-    const { graph, lowered } = this.#programs.get(text) ?? this.#prepare(text);
+  vet(source: Source): Promise<void> {
+    const { graph, lowered } = this.prepare(source);
     return vetGraph(this.gpu!, graph, lowered);
   }
 

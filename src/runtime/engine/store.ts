@@ -6,7 +6,7 @@ import { GpuTensor } from './gpu-tensor.js';
 /** An engine's resident tensors, by id. Several may share one buffer. */
 export class TensorStore {
   readonly #tensors = new Map<number, HostTensor>();
-  /** How many ids use each large buffer. Small ones are left to the collector. */
+  /** How many users have each large buffer. Small ones are left to the collector. */
   readonly #users = new Map<ArrayBufferLike, number>();
 
   get(id: number): HostTensor | undefined {
@@ -14,9 +14,7 @@ export class TensorStore {
   }
 
   set(id: number, tensor: HostTensor): void {
-    const buffer = largeBufferOf(tensor);
-    if (buffer) this.#users.set(buffer, (this.#users.get(buffer) ?? 0) + 1);
-    if (tensor instanceof GpuTensor) tensor.buffer.claim();
+    this.retain(tensor);
     this.free(id);
     this.#tensors.set(id, tensor);
   }
@@ -32,8 +30,20 @@ export class TensorStore {
 
   free(id: number): void {
     const tensor = this.#tensors.get(id);
-    const buffer = tensor && largeBufferOf(tensor);
+    if (!tensor) return;
     this.#tensors.delete(id);
+    this.release(tensor);
+  }
+
+  /** Keeps a tensor's bytes as they are, whatever becomes of its ids. */
+  retain(tensor: HostTensor): void {
+    const buffer = largeBufferOf(tensor);
+    if (buffer) this.#users.set(buffer, (this.#users.get(buffer) ?? 0) + 1);
+    if (tensor instanceof GpuTensor) tensor.buffer.claim();
+  }
+
+  release(tensor: HostTensor): void {
+    const buffer = largeBufferOf(tensor);
     if (tensor instanceof GpuTensor) tensor.buffer.release();
     if (!buffer) return;
     const users = this.#users.get(buffer)! - 1;

@@ -54,10 +54,24 @@ export interface Inferred {
   sizes: Dimension[];
 }
 
+export interface Clustering {
+  readonly minimumSize: number;
+  readonly foldsConstants: boolean;
+}
+
+export interface RunFields {
+  kind: 'run';
+  graph: number;
+  inputs: readonly number[];
+  outputs: readonly number[];
+  /** For each output that has been released, how many steps take it. It is only a hint: see `clustering/omitted.ts`. */
+  uses?: readonly (number | null)[] | undefined;
+}
+
 /** Steps in one lane run in order, and lanes take turns. The engine answers every step exactly once. */
 export type StepRequest = { id: number; lane: number } & (
   | { kind: 'put'; output: number; tensor: WireTensor }
-  | { kind: 'run'; graph: number; inputs: readonly number[]; outputs: readonly number[] }
+  | RunFields
   | { kind: 'read'; input: number }
   | { kind: 'reserve'; output: number; dtype: Dtype; shape: Shape }
   | { kind: 'fill'; input: number; offset: number; source: WireTensor | Extent }
@@ -76,6 +90,8 @@ export type Request =
   | { kind: 'graph'; number: number; text: string }
   /** The same for a model, whose number stands for it until it is dropped. */
   | { kind: 'model'; number: number; bytes: WireTensor; weightBytes: number; precautions: Precautions }
+  /** How the steps that follow are to be run. */
+  | { kind: 'mode'; clustering: Clustering | undefined; isTimed: boolean }
   | { kind: 'drop'; model: number }
   | { kind: 'threads'; count: number }
   | { kind: 'free'; tensors: number[] }
@@ -85,6 +101,16 @@ export type Request =
   | { kind: 'alias'; input: number; output: number }
   /** Drops the lane's queued steps, and lets the lane run again after a failure. */
   | { kind: 'cancel'; lane: number; spareReads: boolean };
+
+/** In microseconds, by `clock.ts`. */
+export interface Timing {
+  start: number;
+  end: number;
+  /** How much of that went into compiling. */
+  compiling: number;
+  /** The first step of a cluster has the time of all of it, and the others have none. */
+  cluster?: { ops: string[]; folded: number; omitted: number; isNew: boolean };
+}
 
 /** A reply with nothing but an id is for a step that was dropped. */
 export interface Reply {
@@ -97,6 +123,7 @@ export interface Reply {
   tensor?: WireTensor;
   inferred?: Inferred[];
   error?: ErrorBody;
+  timing?: Timing;
 }
 
 /** The id of the reply with which an engine says that it has started. */

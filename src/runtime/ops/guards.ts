@@ -8,7 +8,10 @@ import { reductions } from './traits.js';
 type Inputs = readonly (HostTensor | undefined)[];
 
 /** Returns what is wrong, if anything. */
-type Guard = (inputs: readonly [HostTensor, ...Inputs], node: Node) => string | false | undefined;
+type Guard<Input = Pick<HostTensor, 'shape'>> = (
+  inputs: readonly [Input, ...(Input | undefined)[]],
+  node: Node,
+) => string | false | undefined;
 
 const negativeSize: Guard = (_, { attributes }) =>
   (attributes.shape as number[]).some((size) => size < 0) && 'No size in "shape" may be negative.';
@@ -18,7 +21,7 @@ const notEmpty: Guard = ([{ shape }]) => shape.includes(0) && 'The first input m
 /** Attributes that count something. Kernels multiply and divide by them unchecked. */
 const countAttributes = ['batch_dims', 'blocksize', 'group', 'hidden_size', 'kv_num_heads', 'num_heads', 'q_num_heads'];
 
-const guards: Readonly<Record<string, Guard>> = {
+const shapeGuards: Readonly<Record<string, Guard>> = {
   Attention([{ shape }], { attributes }) {
     const { q_num_heads, kv_num_heads, qk_matmul_output_mode = 0 } = attributes;
     if (![0, 1, 2, 3].includes(qk_matmul_output_mode as number)) return '"qk_matmul_output_mode" must be 0 to 3.';
@@ -28,6 +31,36 @@ const guards: Readonly<Record<string, Guard>> = {
       'Inputs of three dimensions need "q_num_heads" and "kv_num_heads".'
     );
   },
+  BatchNormalization: (_, { attributes: { training_mode = 0 } }) =>
+    training_mode !== 0 && training_mode !== 1 && '"training_mode" must be 0 or 1.',
+  GatherND: (inputs, { attributes: { batch_dims = 0 } }) =>
+    inputs.some((input) => input!.shape.length <= (batch_dims as number)) &&
+    '"batch_dims" must be below the rank of both inputs.',
+  GRU: notEmpty,
+  InstanceNormalization: notEmpty,
+  LSTM: notEmpty,
+  RNN: notEmpty,
+  TfIdfVectorizer(_, { attributes }) {
+    const [starts, indexes] = [attributes.ngram_counts, attributes.ngram_indexes] as [number[], number[]];
+    const pool = (attributes.pool_strings ?? attributes.pool_int64s ?? []) as unknown[];
+    const grams = starts.map(
+      (start, order) => (Number(starts[order + 1] ?? pool.length) - Number(start)) / (order + 1),
+    );
+    const total = grams.reduce((sum, count) => sum + count, 0);
+    return total > indexes.length && `"ngram_indexes" must have an index for each of the pool's ${total} n-grams.`;
+  },
+  Unique: ([{ shape }], { attributes }) =>
+    'axis' in attributes && shape.includes(0) && 'With "axis", X may not be empty.',
+  Multinomial([{ shape }], { attributes }) {
+    if (shape.length !== 2 || shape[1] === 0) return `The input must be [batch,classes], not ${formatShape(shape)}.`;
+    return ((attributes.sample_size ?? 1) as number) < 1 && '"sample_size" must be at least 1.';
+  },
+  RandomNormal: negativeSize,
+  RandomUniform: negativeSize,
+};
+
+/** A cluster is not guarded again while these values stay the same. So none reads its first input's, unless they are sizes. */
+const valueGuards: Readonly<Record<string, Guard<HostTensor>>> = {
   // Outside two dimensions, the kernel takes a dilated block's span for its taps, and so misplaces rows.
   Col2Im([{ shape }, , blockShape], { attributes }) {
     const block = elementsOf(blockShape!).map(Number);
@@ -40,51 +73,29 @@ const guards: Readonly<Record<string, Guard>> = {
   },
   DFT: ([, ...options]) =>
     options.some((option) => option && option.data.length !== 1) && 'dft_length and axis must each be one number.',
-  BatchNormalization: (_, { attributes: { training_mode = 0 } }) =>
-    training_mode !== 0 && training_mode !== 1 && '"training_mode" must be 0 or 1.',
-  GatherND: (inputs, { attributes: { batch_dims = 0 } }) =>
-    inputs.some((input) => input!.shape.length <= (batch_dims as number)) &&
-    '"batch_dims" must be below the rank of both inputs.',
-  GRU: notEmpty,
-  InstanceNormalization: notEmpty,
-  LSTM: notEmpty,
-  RNN: notEmpty,
-  STFT([, , window, frameLength]) {
-    if (frameLength && !(Number(elementsOf(frameLength)[0]) > 0)) return 'frame_length must be a positive number.';
-    return (
-      window && (window.shape.length !== 1 || window.shape.includes(0)) && 'The window must be a vector, and not empty.'
-    );
-  },
-  TfIdfVectorizer(_, { attributes }) {
-    const [starts, indexes] = [attributes.ngram_counts, attributes.ngram_indexes] as [number[], number[]];
-    const pool = (attributes.pool_strings ?? attributes.pool_int64s ?? []) as unknown[];
-    const grams = starts.map(
-      (start, order) => (Number(starts[order + 1] ?? pool.length) - Number(start)) / (order + 1),
-    );
-    const total = grams.reduce((sum, count) => sum + count, 0);
-    return total > indexes.length && `"ngram_indexes" must have an index for each of the pool's ${total} n-grams.`;
-  },
-  Unique: ([{ shape }], { attributes }) =>
-    'axis' in attributes && shape.includes(0) && 'With "axis", X may not be empty.',
   Dropout([, ratio, training]) {
     if (training && training.data.length !== 1) return 'training_mode must be one bool.';
     if (!ratio || !training) return undefined;
     const rate = ratio.data.length === 1 ? (elementsOf(ratio)[0] as number) : NaN;
     return !(rate >= 0 && rate < 1) && 'The ratio must be one number, at least 0 and below 1.';
   },
-  Multinomial([{ shape }], { attributes }) {
-    if (shape.length !== 2 || shape[1] === 0) return `The input must be [batch,classes], not ${formatShape(shape)}.`;
-    return ((attributes.sample_size ?? 1) as number) < 1 && '"sample_size" must be at least 1.';
-  },
-  RandomNormal: negativeSize,
-  RandomUniform: negativeSize,
   Range(inputs) {
     if (inputs.some((input) => input!.data.length !== 1)) return 'start, limit and delta must each be one number.';
     const [start, limit, delta] = inputs.map((input) => elementsOf(input!)[0]) as [number, number, number];
     if (![start, limit, delta].every((value) => Number.isFinite(Number(value)))) return 'The inputs must be finite.';
     return typeof start === 'bigint' && Math.abs(Number(limit - start)) >= 2 ** 63 && 'limit - start must fit int64.';
   },
+  STFT([, , window, frameLength]) {
+    if (frameLength && !(Number(elementsOf(frameLength)[0]) > 0)) return 'frame_length must be a positive number.';
+    return (
+      window && (window.shape.length !== 1 || window.shape.includes(0)) && 'The window must be a vector, and not empty.'
+    );
+  },
 };
+
+export function guardReadsValues(op: string): boolean {
+  return op in valueGuards;
+}
 
 /** The binding passes strings as C strings in UTF-8, so it would cut or mend these without a word. */
 export function guardStrings(inputs: Inputs): void {
@@ -108,7 +119,7 @@ export function guardOperator(node: Node, inputs: Inputs): void {
     if (count !== undefined && !(count >= 0 && count < 2 ** 31))
       throw invalid(`"${name}" must be a count, not ${count}.`);
   }
-  const complaint = guards[node.op]?.(inputs as [HostTensor], node);
+  const complaint = (valueGuards[node.op] ?? shapeGuards[node.op])?.(inputs as [HostTensor], node);
   if (complaint) throw invalid(complaint);
 }
 

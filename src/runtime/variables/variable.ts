@@ -74,8 +74,11 @@ export class PrivateVariable extends Variable {
   /** `value` must be a tensor of its own, or a tape would take its other uses for reads of the variable. */
   assign(task: Task, value: Handle): void {
     const values = this.#values;
-    if (values.length > 0) values.push(value.claim());
+    const previous = values.at(-1);
+    if (previous) values.push(value.claim());
+    previous?.markLeaving(true);
     const drop = (start: number, count: number): void => {
+      previous?.markLeaving(false);
       if (start >= 0) for (const dropped of values.splice(start, count)) dropped.release();
     };
     task.recordEffect({
