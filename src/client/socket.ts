@@ -2,6 +2,7 @@
 import type { WebSocket } from 'ws';
 import { EagerError } from '../protocol/errors.js';
 import { fragmentsOf, join, streamProtocol, tokenProtocolPrefix, totalLength } from '../protocol/frames.js';
+import { withWholeFrames } from '../protocol/whole-frames.js';
 
 export interface Socket {
   /** Has finished with the parts by the time it returns. */
@@ -46,7 +47,7 @@ async function connectOnNode(url: URL, token: string | undefined): Promise<Platf
     // of zeros, neither end passes over the payload.
     generateMask: (mask) => mask.fill(0),
   });
-  socket.binaryType = 'fragments';
+  withWholeFrames(socket).binaryType = 'fragments';
 
   // The caller's bytes are copied, to the buffer of the last upload if it is free: fresh memory costs more than the copy.
   let spare: WeakRef<ArrayBufferLike> | undefined;

@@ -1,7 +1,7 @@
 /** Runs a list of commands for an HTTP request. */
 import type { Result } from '../protocol/commands.js';
 import { EagerError } from '../protocol/errors.js';
-import type { CommandList } from '../runtime/command-list.js';
+import type { CommandList, ListObserver } from '../runtime/command-list.js';
 import type { ListOptions } from '../runtime/commands/context.js';
 import type { Session } from '../runtime/session.js';
 import { defaultTimeoutMs } from './bodies.js';
@@ -17,7 +17,7 @@ export class ListFailure extends Error {
   }
 }
 
-type Options = ListOptions & { timeoutMs?: number | null | undefined };
+type Options = ListOptions & Pick<ListObserver, 'onSettled'> & { timeoutMs?: number | null | undefined };
 
 /** Sets the status to 202 when the commands were only accepted, and are still to run. */
 export async function execute(call: Call, session: Session, commands: unknown[], options: Options): Promise<Result[]> {

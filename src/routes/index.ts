@@ -2,6 +2,7 @@ import { Readable } from 'node:stream';
 import type { FastifyInstance } from 'fastify';
 import { invalid } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
+import { readWholeFrames } from '../protocol/whole-frames.js';
 import type { Tenant } from '../runtime/tenant.js';
 import { clusterRoutes } from './cluster.js';
 import { sessionOf } from './execute.js';
@@ -59,6 +60,7 @@ export function mountRoutes(app: FastifyInstance, tenant: Tenant): void {
     wsHandler(socket, request) {
       // A peer that vanished would otherwise keep its session for ever.
       request.raw.socket.setKeepAlive(true, keepAliveMilliseconds);
+      readWholeFrames(request.raw.socket, tenant.limits.jsonBytes + tenant.limits.uploadBytes);
       new Stream(socket, sessionOf({ tenant, request }));
       request.log.info('stream opened');
     },

@@ -50,7 +50,9 @@ export class Stream {
       if (payload && payload.length > uploadBytes) {
         throw exhausted(`A frame's payload may have ${uploadBytes} bytes (--max-upload-bytes), not ${payload.length}.`);
       }
-      this.#submit(commands, payload, json.length + (payload?.length ?? 0));
+      // Most clients send the JSON and the payload as one fragment, which is then what there is to free.
+      const whole = Array.isArray(frame) ? frame.find(({ buffer }) => buffer === payload?.buffer) : undefined;
+      this.#submit(commands, payload, json.length + (payload?.length ?? 0), whole ?? payload);
     } catch (thrown) {
       const error = this.session.toPublicError(thrown);
       // A caller that waits on ids must hear of each of them.
@@ -61,7 +63,12 @@ export class Stream {
     this.#regulate();
   }
 
-  #submit(commands: unknown[], payload: Uint8Array | undefined, byteLength: number): void {
+  #submit(
+    commands: unknown[],
+    payload: Uint8Array | undefined,
+    byteLength: number,
+    holder: Uint8Array | undefined,
+  ): void {
     let unsettled = commands.length;
     let failed = false;
     const onSettled = (task: Task): void => {
@@ -69,7 +76,7 @@ export class Stream {
       if (--unsettled === 0) {
         this.#unfinishedBytes -= byteLength;
         // The bytes of a command that was dropped may still be on their way into the pipe.
-        if (payload && !failed) discard(payload);
+        if (holder && !failed) discard(holder);
       }
       this.#answer(task);
       if (this.socket.isPaused) this.#flushSoon();

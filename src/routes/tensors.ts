@@ -1,12 +1,14 @@
 /** A session's tensors as resources, in JSON, as `.npy` or as raw bytes. */
 import { z } from 'zod';
 import { results } from '../protocol/commands.js';
+import { discard } from '../protocol/discard.js';
 import { invalid } from '../protocol/errors.js';
 import { decodeNpy } from '../protocol/npy.js';
 import { dtype, handle, operand, shape, tensorOutput, type TensorOutput } from '../protocol/schemas.js';
 import { tensorFromOutput } from '../protocol/tensor-json.js';
 import { bytesOf, type HostTensor } from '../protocol/tensor.js';
 import { validate } from '../protocol/validate.js';
+import type { Task } from '../runtime/task.js';
 import { jsonBody } from './bodies.js';
 import { acceptedType, binaryTypes, download, downloadQuery, json, npy, raw } from './downloads.js';
 import { execute, only, sessionOf } from './execute.js';
@@ -46,9 +48,13 @@ export const tensorRoutes: Route[] = [
       const session = sessionOf(call);
       const { shape: sizes, ...fields } = validate(putQuery, call.request.query, 'The query');
       const { value, payload } = readUpload(call, fields.dtype, sizes);
-      return only(
-        execute(call, session, [{ type: 'put', name: call.request.params.name, value, ...fields }], { payload }),
-      );
+      const { body, params } = call.request;
+      const onSettled = ({ error }: Task): void => {
+        // The bytes of a command that was dropped may still be on their way into the pipe.
+        if (body && !error) discard(body);
+      };
+      const command = { type: 'put', name: params.name, value, ...fields };
+      return only(execute(call, session, [command], { payload, onSettled }));
     },
   },
   {
@@ -66,7 +72,10 @@ export const tensorRoutes: Route[] = [
       const encoding = mediaType === json ? query.encoding : 'bytes';
       const command = { type: 'read', name: call.request.params.name, ...query, encoding };
       const result = (await only(execute(call, session, [command], { binary: true }))) as TensorOutput;
-      return mediaType === json ? result : download(call, mediaType, tensorFromOutput(result));
+      if (mediaType === json) return result;
+      const { bytes } = result;
+      if (bytes) call.reply.raw.once('finish', () => discard(bytes));
+      return download(call, mediaType, tensorFromOutput(result));
     },
   },
   {

@@ -8,6 +8,7 @@ import { taskDescription, type TaskDescription } from '../../protocol/cluster.js
 import { EagerError, quote, type ErrorBody } from '../../protocol/errors.js';
 import { parseJson } from '../../protocol/json-input.js';
 import { stringifyJson } from '../../protocol/json-output.js';
+import { withWholeFrames } from '../../protocol/whole-frames.js';
 
 const heartbeatMilliseconds = 1000;
 /** With the pause between heartbeats, a frozen task is found within 7 seconds. */
@@ -118,13 +119,14 @@ export class Peer extends EventEmitter<{ change: [] }> {
 
   /** The caller ends the socket when the task is lost. */
   openSocket(path: string): WebSocket {
-    return new WebSocket(`ws://${this.address}${path}`, {
+    const socket = new WebSocket(`ws://${this.address}${path}`, {
       headers: this.credentials,
       maxPayload: 0,
       perMessageDeflate: false,
       // Masks guard against a page's script, and none runs here. With zeros, neither end passes over the payload.
       generateMask: (mask) => mask.fill(0),
     });
+    return withWholeFrames(socket);
   }
 
   /** The error for a connection that broke, which is also a reason to look for the task at once. */

@@ -3,7 +3,6 @@ import { spawn, type ChildProcess } from 'node:child_process';
 import type { Socket } from 'node:net';
 import { fileURLToPath } from 'node:url';
 import type { Logger } from 'pino';
-import { discard } from '../../protocol/discard.js';
 import { MessageReader, MessageWriter, replyDescriptor, requestDescriptor } from '../engine/pipe.js';
 import type { EngineSettings } from '../engine/programs.js';
 import type { Reply, Request } from '../engine/wire.js';
@@ -45,11 +44,7 @@ export class EngineChild {
     const pipes = child.stdio as unknown as (Socket | undefined)[] | undefined;
     const [requestPipe, replyPipe] = [pipes?.[requestDescriptor], pipes?.[replyDescriptor]];
     const reader = new MessageReader<Reply>((replies, payload) => observer.received(replies, payload));
-    replyPipe?.on('data', (chunk: Buffer) => {
-      observer.heard();
-      reader.push(chunk);
-      discard(chunk);
-    });
+    if (replyPipe) reader.readFrom(replyPipe.resume(), () => observer.heard());
     // A broken pipe means a dead engine, which 'close' reports with its cause.
     for (const pipe of [requestPipe, replyPipe]) pipe?.on('error', () => this.kill());
     this.requests = new MessageWriter((bytes) => requestPipe?.write(bytes));

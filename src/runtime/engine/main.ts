@@ -1,6 +1,6 @@
 /** An engine: the child process that runs kernels. It ends when the server's end of its pipe closes. */
 import { writeSync } from 'node:fs';
-import { Socket, type SocketConstructorOpts } from 'node:net';
+import { Socket } from 'node:net';
 import { keepFreedBuffers } from '../../protocol/discard.js';
 import { optimizeSooner } from '../warm-up.js';
 import { Gpu } from './gpu.js';
@@ -22,11 +22,7 @@ const settings = JSON.parse(process.argv[2]!) as EngineSettings;
 const worker = new Worker(settings, settings.gpu && (await Gpu.open(settings.gpu)), replies);
 const reader = new MessageReader<Request>((requests, payload) => worker.receive(requests, payload));
 
-const buffer = Buffer.allocUnsafeSlow(256 * 1024);
-const onread = { buffer, callback: (length: number) => reader.push(buffer.subarray(0, length)) };
-new Socket({ fd: requestDescriptor, writable: false, onread } as SocketConstructorOpts)
-  .on('close', () => process.exit())
-  .resume();
+reader.readFrom(new Socket({ fd: requestDescriptor, writable: false }).on('close', () => process.exit()).resume());
 
 replies.add({ id: greeting });
 replies.flush();

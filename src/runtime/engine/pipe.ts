@@ -4,6 +4,7 @@
  */
 import { largeBytes } from '../../protocol/discard.js';
 import type { Dtype } from '../../protocol/dtypes.js';
+import { Intake } from '../../protocol/intake.js';
 import { bytesOf, viewAs, type HostTensor, type Shape } from '../../protocol/tensor.js';
 
 export interface WireTensor {
@@ -74,35 +75,24 @@ export class MessageWriter<Item> {
   }
 }
 
-export class MessageReader<Item> {
-  readonly #parts = this.#expectParts();
-  #target = this.#parts.next().value;
-  #filled = 0;
+type Receive<Item> = (items: Item[], payload: Buffer) => void;
 
-  constructor(private readonly receive: (items: Item[], payload: Buffer) => void) {}
-
-  /** Copies what it needs, so the caller may reuse `chunk`. */
-  push(chunk: Buffer): void {
-    for (let offset = 0; offset < chunk.length;) {
-      const copied = chunk.copy(this.#target, this.#filled, offset);
-      offset += copied;
-      this.#filled += copied;
-      if (this.#filled === this.#target.length) [this.#target, this.#filled] = [this.#parts.next().value, 0];
-    }
+export class MessageReader<Item> extends Intake {
+  constructor(receive: Receive<Item>) {
+    super(messageParts(receive));
   }
+}
 
-  /** Yields each buffer that is to be filled next. */
-  *#expectParts(): Generator<Buffer, never> {
-    const header = Buffer.alloc(headerBytes);
-    for (;;) {
-      yield header;
-      const json = Buffer.allocUnsafe(header.readUInt32LE(0));
-      yield json;
-      const payloadLength = header.readUInt32LE(4);
-      const payload = payloadLength === 0 ? noBytes : Buffer.allocUnsafeSlow(payloadLength);
-      if (payloadLength > 0) yield payload;
-      this.receive(JSON.parse(json.toString()) as Item[], payload);
-    }
+function* messageParts<Item>(receive: Receive<Item>): Generator<Buffer, never> {
+  const header = Buffer.alloc(headerBytes);
+  for (;;) {
+    yield header;
+    const json = Buffer.allocUnsafe(header.readUInt32LE(0));
+    yield json;
+    const payloadLength = header.readUInt32LE(4);
+    const payload = payloadLength === 0 ? noBytes : Buffer.allocUnsafeSlow(payloadLength);
+    if (payloadLength > 0) yield payload;
+    receive(JSON.parse(json.toString()) as Item[], payload);
   }
 }
 

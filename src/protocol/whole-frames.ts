@@ -1,0 +1,53 @@
+/** `ws` joins a frame from the chunks that it came in, unless it gets the payload as one chunk. Here it always does. */
+import type { Socket } from 'node:net';
+import type { WebSocket } from 'ws';
+import { Intake } from './intake.js';
+
+const [masked, maskBytes, longestHeader] = [0x80, 4, 14];
+/** In place of a length, these say that it follows, in two bytes or in eight. */
+const [twoBytes, eightBytes] = [126, 127];
+/** The most room that is made for bytes that a peer has only announced. */
+const longestClaim = 2 ** 28;
+const shortPiece = 64 * 1024;
+
+/**
+ * For the socket of a WebSocket that has just opened, whose frames may be up to `limit` bytes long. One that holds bytes
+ * which came with the handshake is left as it is.
+ */
+export function readWholeFrames(socket: Socket, limit = Infinity): void {
+  if (socket.readableLength > 0) return;
+  new Intake(frameParts(socket.push.bind(socket), Math.min(limit, longestClaim))).readFrom(socket);
+}
+
+/** The same for a client's WebSocket that is still connecting. */
+export function withWholeFrames(client: WebSocket): WebSocket {
+  return client.once('upgrade', ({ socket }) => client.once('open', () => readWholeFrames(socket)));
+}
+
+/** A frame that is longer than `longestPiece` is passed on in short pieces, for `ws` to join or refuse. */
+function* frameParts(pass: (bytes: Buffer) => void, longestPiece: number): Generator<Buffer, never> {
+  const header = Buffer.alloc(longestHeader);
+  const start = header.subarray(0, 2);
+  for (;;) {
+    yield start;
+    const size = header[1]! & ~masked;
+    const end = 2 + (size === eightBytes ? 8 : size === twoBytes ? 2 : 0) + (header[1]! & masked ? maskBytes : 0);
+    if (end > 2) yield header.subarray(2, end);
+
+    if (size !== eightBytes) {
+      const frame = Buffer.allocUnsafe(end + (size === twoBytes ? header.readUInt16BE(2) : size));
+      header.copy(frame, 0, 0, end);
+      if (frame.length > end) yield frame.subarray(end);
+      pass(frame);
+      continue;
+    }
+    const length = Number(header.readBigUInt64BE(2));
+    pass(Buffer.from(header.subarray(0, end)));
+    for (let left = length; left > 0;) {
+      const piece = Buffer.allocUnsafeSlow(length <= longestPiece ? length : Math.min(left, shortPiece));
+      yield piece;
+      left -= piece.length;
+      pass(piece);
+    }
+  }
+}
