@@ -17,6 +17,9 @@ interface Platform {
   sendParts: (parts: Uint8Array[]) => void;
 }
 
+/** How long the buffer of an upload is kept for the next one. */
+const spareMilliseconds = 1000;
+
 const onNode = typeof process === 'object' && typeof process.versions === 'object' && 'node' in process.versions;
 
 export async function openSocket(url: URL, token: string | undefined): Promise<Socket> {
@@ -37,8 +40,9 @@ export async function openSocket(url: URL, token: string | undefined): Promise<S
 }
 
 async function connectOnNode(url: URL, token: string | undefined): Promise<Platform> {
-  // Loaded only now, because `ws` loads a native helper.
-  const { WebSocket } = await import('ws');
+  // Loaded only now, because `ws` loads a native helper, and the other opens a port.
+  const [{ WebSocket }, { keepFreedBuffers }] = await Promise.all([import('ws'), import('../protocol/discard.js')]);
+  keepFreedBuffers();
   const socket = new WebSocket(url, {
     headers: token === undefined ? {} : { authorization: `Bearer ${token}` },
     maxPayload: 0,
@@ -50,15 +54,19 @@ async function connectOnNode(url: URL, token: string | undefined): Promise<Platf
   withWholeFrames(socket).binaryType = 'fragments';
 
   // The caller's bytes are copied, to the buffer of the last upload if it is free: fresh memory costs more than the copy.
-  let spare: WeakRef<ArrayBufferLike> | undefined;
+  let spare: ArrayBuffer | undefined;
+  const expiry = setTimeout(() => (spare = undefined), spareMilliseconds).unref();
   const sendParts = (parts: Uint8Array[]): void => {
     const [head, ...payload] = fragmentsOf(parts);
     socket.send(head!, { fin: payload.length === 0 });
     if (payload.length === 0) return;
-    const [free, length] = [spare?.deref(), totalLength(payload)];
-    const buffer = free && free.byteLength >= length ? free : new ArrayBuffer(length);
+    const length = totalLength(payload);
+    const buffer = spare && spare.byteLength >= length ? spare : new ArrayBuffer(length);
     spare = undefined;
-    socket.send(join(payload, new Uint8Array(buffer, 0, length)), () => (spare = new WeakRef(buffer)));
+    socket.send(join(payload, new Uint8Array(buffer, 0, length)), () => {
+      spare = buffer;
+      expiry.refresh();
+    });
   };
   return { socket, sendParts };
 }

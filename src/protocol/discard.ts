@@ -1,5 +1,3 @@
-import { MessageChannel } from 'node:worker_threads';
-
 /** From this size on, a buffer is worth handling by itself: sent apart, and freed by hand. */
 export const largeBytes = 64 * 1024;
 
@@ -15,10 +13,13 @@ export function discard({ buffer, byteLength }: ArrayBufferView): void {
   if (byteLength >= largeBytes && byteLength === buffer.byteLength) drain.postMessage(null, [buffer as ArrayBuffer]);
 }
 
+let isKeeping = false;
+
 /**
  * Makes glibc reuse freed buffers of up to 32 MiB, and not hand their pages back each time. It raises its thresholds
  * to the largest mapped block that it has seen freed, and that is the one way to set them in a running process.
  */
 export function keepFreedBuffers(): void {
-  discard(Buffer.allocUnsafeSlow(2 ** 25 - 2 ** 16));
+  if (!isKeeping) discard(Buffer.allocUnsafeSlow(2 ** 25 - 2 ** 16));
+  isKeeping = true;
 }
