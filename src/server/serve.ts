@@ -4,7 +4,7 @@ import { setFlagsFromString } from 'node:v8';
 import { keepFreedBuffers } from '../protocol/discard.js';
 import { findGpus } from '../runtime/devices/find-gpus.js';
 import { Tenant } from '../runtime/tenant.js';
-import { optimizeSooner } from '../runtime/warm-up.js';
+import { keepCommandsYoung, optimizeSooner } from '../runtime/warm-up.js';
 import { abandonedMilliseconds, removeAbandonedDrafts } from '../storage/drafts.js';
 import { Files } from '../storage/files.js';
 import { Folder } from '../storage/folder.js';
@@ -19,6 +19,7 @@ export async function serve(config: Config): Promise<void> {
   const { host, port, dataDir, engines, opTimeout, idleSeconds, limits, logLevel } = config;
   const { clustering, minimumClusterSize, constantFolding } = config;
   keepFreedBuffers();
+  keepCommandsYoung();
   // The heap is small, and V8 counts buffers towards its growth, so by default each upload costs a full collection.
   setFlagsFromString('--heap-growing-percent=300');
   const log = createLog(logLevel);
