@@ -9,7 +9,7 @@ const layers = ['server', 'routes', 'runtime', 'storage', 'plugin', 'protocol'];
 const folders = (names, message) => ({ regex: `^(\\.\\./)+(${names.join('|')})/`, message });
 const nativeRuntime = { group: ['onnxruntime-*'], message: 'Only engine/onnxruntime.ts loads ONNX Runtime.' };
 const engineCode = {
-  regex: '/engine/(?!wire\\.js$)',
+  regex: '/engine/(?!(wire|pipe)\\.js$)',
   allowTypeImports: true,
   message: 'Engine code runs in the child process. The server shares only its wire format.',
 };

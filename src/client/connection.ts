@@ -2,6 +2,7 @@
 import type { Command, CommandType, Progress, Result, StreamReply } from '../protocol/commands.js';
 import { EagerError } from '../protocol/errors.js';
 import { splitFrame } from '../protocol/frames.js';
+import { maximumOperands } from '../protocol/limits.js';
 import { Outbox } from './outbox.js';
 import { apart, Receipts, type Group } from './receipts.js';
 import { notWhileTracing, type Recording } from './recording.js';
@@ -189,8 +190,11 @@ export class Connection {
   release(name: string): void {
     if (this.#closed) return;
     const last = this.#batch.at(-1);
-    if (last?.type === 'release') last.names.push(name);
-    else this.#batch.push({ type: 'release', names: [name] });
+    if (last?.type === 'release' && last.names.length < maximumOperands) last.names.push(name);
+    // The failure of a command with an id would not tell which names it left.
+    else if (last?.type !== 'op' || last.id != null || last.release?.length === maximumOperands) this.#batch.push({ type: 'release', names: [name] });
+    else if (last.release) last.release.push(name);
+    else last.release = [name];
     // Releases alone wait a moment, since in a loop the next step's message can take them along.
     if (this.#releaseTimer) return;
     this.#releaseTimer = setTimeout(() => {

@@ -108,7 +108,7 @@ export class Scope extends WithCheckpoints {
     const { connection } = this.#owner;
     const outputs: string[] = [];
     while (outputs.length < count) outputs.push(connection.freshName());
-    this.#send({ type: 'op', op, inputs, attrs, outputs, opset, device }, writer);
+    this.#send({ type: 'op', op, inputs, attrs, outputs, opset, device, release: undefined }, writer);
     return outputs.map((name) => new Tensor(name, this.#owner));
   };
 

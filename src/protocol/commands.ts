@@ -105,6 +105,7 @@ export const commands = {
     device,
     fetch,
     replace,
+    release: names.nullish().describe('Frees these names, as a `release` straight after it would, at less cost.'),
   }),
   read: command('read', "Waits for a tensor's values.", { name, encoding: encoding.nullish() }),
   describe: command('describe', 'Tells what and where a tensor is, without its values.', { name }),
@@ -470,6 +471,6 @@ export const streamReply = z.object({
     .describe('How far a long save or restore has come. It is not its reply.'),
   type: z.string().optional(),
   outputs: z.array(z.string()).optional().describe('The names that the command would have bound.'),
-  names: z.array(z.string()).optional().describe('The names that a `release` would have freed.'),
+  names: z.array(z.string()).optional().describe('The names that the command would have freed.'),
 });
 export type StreamReply = z.infer<typeof streamReply>;

@@ -28,6 +28,7 @@ export function elementCount(shape: Shape): number {
 }
 
 export function sameShape(first: Shape, second: Shape): boolean {
+  if (first === second) return true;
   return first.length === second.length && first.every((size, axis) => size === second[axis]);
 }
 
@@ -37,6 +38,8 @@ export function formatShape(shape: readonly unknown[]): string {
 
 /** The shape that operands of these shapes broadcast to, if they do. */
 export function broadcastShape(shapes: readonly Shape[]): Shape | undefined {
+  const first = shapes[0];
+  if (first && shapes.every((shape) => sameShape(shape, first))) return first;
   const rank = Math.max(...shapes.map((shape) => shape.length));
   const result = new Array<number>(rank).fill(1);
   for (const shape of shapes) {

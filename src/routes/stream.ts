@@ -81,7 +81,7 @@ export class Stream {
       this.#answer(task);
       if (this.socket.isPaused) this.#flushSoon();
     };
-    this.#lastList = this.session.submit(commands, { payload, binary: true, onSettled, onProgress: this.#tell });
+    this.#lastList = this.session.submit(commands, { payload, binary: true, needsIds: true, onSettled, onProgress: this.#tell });
     if (commands.length > 0) this.#unfinishedBytes += byteLength;
   }
 
@@ -163,5 +163,6 @@ function pushedFailure(command: unknown, index: number, error: EagerError): Stre
     error: error.within(`${context} failed`).toBody(index),
     type,
     [type === 'release' ? 'names' : 'outputs']: names,
+    ...(Array.isArray(command.release) && { names: command.release.filter((name) => typeof name === 'string') }),
   };
 }

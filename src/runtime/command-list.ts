@@ -13,6 +13,8 @@ import type { Session } from './session.js';
 import { aborted, Task } from './task.js';
 
 export interface ListObserver {
+  /** Whether only a command with an `id` needs a result. */
+  needsIds?: boolean;
   /** Called once for each command, as soon as its outcome is known. */
   onSettled?(task: Task): void;
   /** Called once, when nothing that a caller waits for is left. */
@@ -26,6 +28,12 @@ interface Mark {
 }
 
 const bearing = (mark: Mark | undefined, index: number) => (mark && mark.index < index ? mark.error : undefined);
+
+async function untilRoom(part: Part, executor: Executor, isStopped: () => boolean): Promise<void> {
+  executor.onRoom = () => part.wake();
+  await part.until(() => isStopped() || !executor.full);
+  executor.onRoom = undefined;
+}
 
 let listCount = 0;
 
@@ -48,10 +56,10 @@ export class CommandList implements Whole {
   #answered = false;
   #unaccepted: number;
   #unsettled: number;
-  /** The commands that the answer waits for. */
-  readonly #awaited = new Set<Task>();
-  /** Those that a synchronous executor has yet to finish. */
-  readonly #running = new Set<Task>();
+  /** How many commands the answer waits for. */
+  #awaited = 0;
+  /** How many a synchronous executor has yet to finish. */
+  #running = 0;
   #resume: (() => void) | undefined;
 
   constructor(
@@ -96,7 +104,7 @@ export class CommandList implements Whole {
 
   /** Runs synchronously for as long as it has nothing to wait for. */
   async accept(): Promise<void> {
-    const isQuiet = (): boolean => this.#running.size === 0;
+    const isQuiet = (): boolean => this.#running === 0;
     for (const part of this.#parts) this.session.turns.arrive(part);
     for (const part of this.#parts) {
       // What follows on another executor cannot be taken back, so it waits to learn of a failure on a synchronous one.
@@ -138,9 +146,7 @@ export class CommandList implements Whole {
       }
       part.executor = executor;
       if (executor.full) {
-        executor.onRoom = () => part.wake();
-        await part.until(() => isStopped() || !executor.full);
-        executor.onRoom = undefined;
+        await untilRoom(part, executor, isStopped);
         if (isStopped()) break;
       }
       const waiting = this.#acceptCommand(command, task, executor);
@@ -150,7 +156,7 @@ export class CommandList implements Whole {
     }
 
     // Which failure is the first is known only once a synchronous executor has run what came before.
-    if (part.next < part.end && part.executor?.async === false) await part.until(() => this.#running.size === 0);
+    if (part.next < part.end && part.executor?.async === false) await part.until(() => this.#running === 0);
     for (; part.next < part.end; part.next++) {
       const task = this.tasks[part.next]!;
       this.#refuse(task, this.#stop!.error);
@@ -181,6 +187,7 @@ export class CommandList implements Whole {
     const halt = executor.async ? (executor.halt ?? bearing(this.#failure, task.index)) : undefined;
     const context = this.#context.for(task, executor, halt);
     const { profile } = this.session;
+    task.isHeard = !this.options.needsIds || command.id != null;
     if (profile) task.span = new CommandSpan(profile, command, task.index, this.#arrival);
     let report;
     try {
@@ -188,7 +195,10 @@ export class CommandList implements Whole {
     } catch (error) {
       return void this.#enqueue(context, undefined, error);
     }
-    if (!(report instanceof Promise)) return void this.#enqueue(context, report);
+    return report instanceof Promise ? this.#enqueueLater(context, report) : void this.#enqueue(context, report);
+  }
+
+  #enqueueLater(context: Context, report: Promise<Report>): Promise<void> {
     return report.then(
       (ready) => this.#enqueue(context, ready),
       (error: unknown) => this.#enqueue(context, undefined, error),
@@ -230,16 +240,23 @@ export class CommandList implements Whole {
       task.revert(aborted(halt));
       return task.settle();
     }
-    if (!executor.async) this.#running.add(task);
-    if (task.waits || error || !executor.async || this.options.waitForAll) this.#awaited.add(task);
+    task.isRunning = !executor.async;
+    this.#running += Number(task.isRunning);
+    if (task.waits || error || !executor.async || this.options.waitForAll) this.#await(task);
     else if (task.computes) this.deferred = true;
     executor.enqueue(task);
+  }
+
+  #await(task: Task): void {
+    if (!task.isAwaited) this.#awaited++;
+    task.isAwaited = true;
   }
 
   /** An input that is known to have failed refuses a command, unless a halt is about to abort it anyway. */
   #lostInput(task: Task, halt: EagerError | undefined): EagerError | undefined {
     if (halt && task.computes) return undefined;
-    return task.steps.find((step) => !step.dispatched && step.inputFailure)?.inputFailure;
+    for (const step of task.steps) if (!step.dispatched && step.inputFailure) return step.inputFailure;
+    return undefined;
   }
 
   #refuse(task: Task, error: EagerError): void {
@@ -261,7 +278,7 @@ export class CommandList implements Whole {
     for (const { commands, start, next, end } of this.#parts) {
       for (const task of this.tasks.slice(next, end).filter(({ settled }) => !settled)) {
         task.pending = mustWait ? undefined : pendingResultOf(commands[task.index - start]!);
-        if (!task.pending) this.#awaited.add(task);
+        if (!task.pending) this.#await(task);
       }
     }
   }
@@ -283,8 +300,8 @@ export class CommandList implements Whole {
       if (task.halts || bearing(this.#stop, index + 1)) this.#failure = { index, error };
     }
     this.#unsettled--;
-    this.#awaited.delete(task);
-    this.#running.delete(task);
+    this.#awaited -= Number(task.isAwaited);
+    this.#running -= Number(task.isRunning);
     if (part) {
       part.unsettled--;
       this.session.turns.settled(part);
@@ -302,7 +319,7 @@ export class CommandList implements Whole {
 
   #progress(): void {
     if (!this.#started) return this.wake();
-    if (!this.#answered && this.#awaited.size === 0) {
+    if (!this.#answered && this.#awaited === 0) {
       this.#answered = true;
       if (this.#unaccepted > 0 && this.options.onAnswerable) this.#markPromised();
       this.options.onAnswerable?.();

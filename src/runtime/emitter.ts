@@ -4,12 +4,13 @@ import type { HostTensor } from '../protocol/tensor.js';
 import { elementsOf } from '../protocol/values.js';
 import type { Tape } from './autodiff/tape.js';
 import type { Context } from './commands/context.js';
+import type { Eventually } from './eventually.js';
 import type { Callee } from './functions/callee.js';
 import { unknownInTrace } from './functions/symbols.js';
 import { Handle, type Dimensions } from './handle.js';
-import { readAttributes } from './ops/attributes.js';
-import { matchOperands, type Bare } from './ops/operands.js';
-import { wantedOutputs, withPartCount, type AskedOutputs } from './ops/outputs.js';
+import type { Bare } from './ops/operands.js';
+import type { AskedOutputs } from './ops/outputs.js';
+import { resolve, typedOperands } from './ops/resolution.js';
 import { identity, signatureOf, type Signature } from './ops/signatures.js';
 import { Term, type EmitOptions, type Emitter, type GivenAttributes } from './ops/term.js';
 import { Composite, unevenComponents } from './placement/composite.js';
@@ -41,15 +42,19 @@ export interface EmitterOptions {
 
 type Given = readonly (Handle | HostTensor | Bare | null)[];
 
+const unnamed: readonly unknown[] = [];
+
 export class EagerEmitter implements Emitter<Handle | Shadow> {
   target: Target | undefined;
   tapes: Iterable<Tape>;
   subject: string | undefined;
   readonly isCallers: boolean;
+  /** Is told of each tensor whose values a formula asks for. */
+  onValuesRead: ((handle: Handle) => void) | undefined;
   /** What a random op draws from, when that is not the session's next key. */
   randomKey: Handle | HostTensor | undefined;
   /** What the formula under way has emitted, so that running it again emits nothing twice. */
-  #emitted: Handle[][] = [];
+  #emitted: Handle[][] | undefined;
   #position = 0;
   /** A trace may learn more of a shape between two runs of a formula, and each run must take the same path. */
   #dimensionsTold: Map<Handle, Dimensions> | undefined;
@@ -85,13 +90,11 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
     given: Given,
     givenAttributes: GivenAttributes,
     askedOutputs: AskedOutputs,
-    names: readonly unknown[] = [],
+    names: readonly unknown[] = unnamed,
   ): (Handle | null)[] {
-    const operands = matchOperands(signature, given);
-    const read = readAttributes(signature, givenAttributes, this.context.shared.options.payload);
-    const wanted = wantedOutputs(signature, askedOutputs, operands, read);
-    const attributes = withPartCount(signature, read, operands, wanted.length);
-    return dispatchOp(this, { signature, attributes, wanted, names }, operands);
+    const operands = typedOperands(signature, given);
+    const resolution = resolve(signature, operands, givenAttributes, askedOutputs, this.context.shared.options.payload);
+    return dispatchOp(this, resolution, operands, names);
   }
 
   /** Runs a whole model, as one step and one entry on the tapes unless its nodes sit on several devices. */
@@ -147,7 +150,12 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
 
   /** Runs a formula over terms, and waits only if it asks for a shape or for values that are not yet known. */
   async evaluate<Result>(formula: () => Result): Promise<Result> {
-    this.#emitted = [];
+    return this.evaluateNow(formula);
+  }
+
+  /** The same, but it gives a promise only if it has to wait. */
+  evaluateNow<Result>(formula: () => Result): Eventually<Result> {
+    this.#emitted = undefined;
     this.#dimensionsTold = this.context.trace && new Map();
     return this.attempt(() => {
       this.#position = 0;
@@ -156,7 +164,7 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
   }
 
   /** Runs `action`, and again whenever it has had to wait. It gives a promise only then. */
-  attempt<Result>(action: () => Result): Result | Promise<Result> {
+  attempt<Result>(action: () => Result): Eventually<Result> {
     try {
       return action();
     } catch (thrown) {
@@ -178,11 +186,11 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
       throw new Error(`A rule gave ${op} a value that it does not keep.`);
     });
     const signature = signatureOf(op, options.opset);
-    return (this.#emitted[this.#position++] ??= this.apply(signature, given, attributes, options.outputs) as Handle[]);
+    return ((this.#emitted ??= [])[this.#position++] ??= this.apply(signature, given, attributes, options.outputs) as Handle[]);
   }
 
   constant(value: HostTensor): Handle {
-    return (this.#emitted[this.#position++] ??= [this.resident(value)])[0]!;
+    return ((this.#emitted ??= [])[this.#position++] ??= [this.resident(value)])[0]!;
   }
 
   dimensionsOf(value: Handle | Shadow): Dimensions {
@@ -196,6 +204,7 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
 
   valuesOf(value: Handle | Shadow): number[] {
     if (value instanceof Shadow) throw new Error('A rule read a value that it does not keep.');
+    this.onValuesRead?.(value);
     if (value.constant) return elementsOf(value.constant).map(Number);
     if (value.device.type !== 'TRACE')
       throw new Unready(async () => ([value.constant] = await this.context.fetch([value])));

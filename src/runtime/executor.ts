@@ -2,6 +2,7 @@ import Denque from 'denque';
 import type { EagerError } from '../protocol/errors.js';
 import { newLane, type Device } from './devices/device.js';
 import type { Trace } from './functions/trace.js';
+import type { Handle } from './handle.js';
 import { aborted, type Step, type Task } from './task.js';
 
 export const defaultInFlightLimit = 4096;
@@ -81,9 +82,7 @@ export class Executor {
       const failure = step.inputFailure;
       if (failure) return step.task.fail(failure, step);
       if (step.source && !step.source.value) return;
-      const awaited = step.inputs.find(
-        (input) => (input.lane !== this.#lane || input.device !== step.device) && input.state === 'pending',
-      );
+      const awaited = this.#awaitedInput(step);
       if (awaited) {
         if (this.#awaitedStep !== step) awaited.whenSettled(this.#resume);
         this.#awaitedStep = step;
@@ -95,6 +94,13 @@ export class Executor {
       step.device.submit(this.#lane, step);
       for (const output of step.outputs) output.dispatched(this.#lane);
     }
+  }
+
+  #awaitedInput({ inputs, device }: Step): Handle | undefined {
+    for (const input of inputs) {
+      if ((input.lane !== this.#lane || input.device !== device) && input.state === 'pending') return input;
+    }
+    return undefined;
   }
 
   /** Deferred, so that this executor never runs in the middle of another's bookkeeping. */
@@ -115,7 +121,7 @@ export class Executor {
     try {
       if (!task.error) {
         task.runChecks();
-        task.result = task.report();
+        if (task.isHeard || task.waits) task.result = task.report();
       }
     } catch (error) {
       task.fail(this.toPublicError(error));

@@ -20,7 +20,6 @@ export interface Watcher {
 export class Handle {
   static readonly noun = 'a tensor';
   readonly id = nextId++;
-  shape: Shape | undefined;
   /** In a trace, what is known in place of a shape. Equal names are equal sizes. */
   symbolic: Dimensions | undefined;
   byteLength: number | undefined;
@@ -49,6 +48,7 @@ export class Handle {
   constructor(
     readonly dtype: Dtype,
     readonly device: Device,
+    public shape: Shape | undefined = undefined,
   ) {}
 
   /** Where a caller is told that it is. */
@@ -139,11 +139,11 @@ export class Handle {
   }
 
   /** A borrowed tensor's bytes belong to something else, and are not counted against its session. */
-  resolve({ shape, byteLength, inHostMemory = false }: OutputFacts, { borrowed = false } = {}): void {
+  resolve({ shape, byteLength, inHostMemory = false }: OutputFacts, options?: { borrowed: boolean }): void {
     this.shape = shape;
     this.byteLength = byteLength;
     this.inHostMemory = inHostMemory;
-    this.#ownBytes = borrowed ? 0 : byteLength;
+    this.#ownBytes = options?.borrowed ? 0 : byteLength;
     this.#count(this.#ownBytes);
     this.wake();
   }

@@ -99,12 +99,12 @@ function listed(value: unknown): unknown {
   return isRecord(value) ? Object.values(value) : value;
 }
 
-type Fields = Partial<Record<'type' | 'name' | 'names' | 'outputs' | 'tape' | 'variables', unknown>>;
+type Fields = Partial<Record<'type' | 'name' | 'names' | 'release' | 'outputs' | 'tape' | 'variables', unknown>>;
 
 /** The names that a command binds, frees, or changes the meaning of. */
-function namesWritten({ type, name, names, outputs, tape, variables }: Fields): string[] {
+function namesWritten({ type, name, names, release, outputs, tape, variables }: Fields): string[] {
   if (type === 'read' || type === 'describe') return [];
-  return [name, type === 'release' && names, listed(outputs), tape, variables]
+  return [name, type === 'release' && names, release, listed(outputs), tape, variables]
     .flat()
     .filter((item) => typeof item === 'string');
 }

@@ -3,6 +3,7 @@ import { EagerError, exhausted } from '../protocol/errors.js';
 import type { Limits } from '../protocol/limits.js';
 import type { PendingResult } from '../protocol/pending.js';
 import type { HostTensor } from '../protocol/tensor.js';
+import { appended, none } from './short-lists.js';
 import type { Device, DeviceStep, Outcome, Work } from './devices/device.js';
 import type { Handle } from './handle.js';
 import type { Part } from './part.js';
@@ -17,7 +18,7 @@ export interface Change {
 export interface StepObserver {
   /** Puts the device's error into the caller's terms. */
   explain(error: EagerError): EagerError;
-  succeeded?(): void;
+  succeeded?(outputs: readonly Handle[]): void;
 }
 
 /** One piece of a command's work for a device. It keeps its inputs and outputs alive until the device has answered. */
@@ -36,11 +37,11 @@ export class Step implements DeviceStep {
     readonly work: Work,
     readonly inputs: readonly Handle[],
     readonly outputs: readonly Handle[],
-    private readonly observer?: StepObserver,
+    readonly observer?: StepObserver,
   ) {
     for (const handle of inputs) handle.pinForStep();
     for (const handle of outputs) handle.pinForStep();
-    task.steps.push(this);
+    task.steps = appended(task.steps, this);
     task.unfinishedSteps++;
     this.isLook = work.kind === 'read';
   }
@@ -76,7 +77,7 @@ export class Step implements DeviceStep {
     task.span?.finished(this, outcome);
     if (outputs) {
       for (let position = 0; position < outputs.length; position++) this.outputs[position]!.resolve(outputs[position]!);
-      this.observer?.succeeded?.();
+      this.observer?.succeeded?.(this.outputs);
       const { budget } = task;
       if (budget && budget.bytes > budget.limits.sessionBytes && !task.error) {
         task.fail(
@@ -102,13 +103,13 @@ export class Step implements DeviceStep {
   }
 }
 
-const emptyResult = (): Result => ({});
+export const emptyResult = (): Record<string, never> => ({});
 
 /** One command, from its arrival to its outcome. */
 export class Task {
   /** A malformed command has none. */
   part: Part | undefined;
-  steps: Step[] = [];
+  steps: readonly Step[] = none;
   unfinishedSteps = 0;
   /** Builds the result from what is known when it is called. */
   report: () => Result = emptyResult;
@@ -127,6 +128,8 @@ export class Task {
   isDelegated = false;
   /** Whether the caller wants something that exists only once the command has run. */
   waits = false;
+  /** Whether anyone gets its result. Only the report of a command that `waits` may fail. */
+  isHeard = true;
   /** Whether it computes or changes any value. One that does not still works on a halted executor. */
   computes = false;
   /** What its session holds, and may hold once a step has run. */
@@ -144,7 +147,10 @@ export class Task {
   caughtUp = false;
   /** Checks that had to be put off until its steps have run. */
   checks: (() => void)[] | undefined;
-  #changes: Change[] = [];
+  /** These two are its list's: whether the list's answer waits for it, and whether a synchronous executor is running it. */
+  isAwaited = false;
+  isRunning = false;
+  #changes: readonly Change[] = none;
   #effects: Change[] | undefined;
 
   constructor(
@@ -156,7 +162,7 @@ export class Task {
 
   /** For bookkeeping, such as names, which an asynchronous executor makes final on acceptance. */
   record(change: Change): void {
-    this.#changes.push(change);
+    this.#changes = appended(this.#changes, change);
   }
 
   /** For an effect, which stands only if this command and everything before it succeed. */
@@ -175,8 +181,9 @@ export class Task {
   }
 
   commitBookkeeping(): void {
-    for (const change of this.#changes) change.commit();
-    this.#changes.length = 0;
+    const changes = this.#changes;
+    this.#changes = none;
+    for (const change of changes) change.commit();
   }
 
   commit(): void {
@@ -188,8 +195,10 @@ export class Task {
   revert(error: EagerError): void {
     this.error = error;
     const { steps } = this;
-    this.steps = [];
-    for (const change of [...this.#changes.splice(0), ...(this.#effects?.splice(0) ?? [])].reverse()) change.undo();
+    this.steps = none;
+    const changes = [...this.#changes, ...(this.#effects?.splice(0) ?? [])];
+    this.#changes = none;
+    for (const change of changes.reverse()) change.undo();
     for (const step of steps) {
       for (const output of step.outputs) output.fail(error);
       if (!step.dispatched) step.letGo();
@@ -198,7 +207,7 @@ export class Task {
 
   settle(): void {
     this.settled = true;
-    this.steps = [];
+    this.steps = none;
     this.report = emptyResult;
     this.span?.settled(this.error);
     this.wakeHandler?.();

@@ -1,11 +1,13 @@
 /** The backward pass: walks a tape from its targets to its sources, and emits each entry's rule. */
 import { EagerError, within } from '../../protocol/errors.js';
 import { handleOf, Shadow, type EagerEmitter } from '../emitter.js';
+import { then, type Eventually } from '../eventually.js';
 import type { Handle } from '../handle.js';
 import { label } from '../ops/operands.js';
 import { withDefaults } from '../ops/signatures.js';
 import type { Term } from '../ops/term.js';
-import type { Backward, Rule, Use } from './rule.js';
+import { derive } from './derivations.js';
+import type { Rule, Use } from './rule.js';
 import { rules } from './rules/index.js';
 import { Tape, type CallUse, type Entry, type Followed, type OpUse } from './tape.js';
 
@@ -103,10 +105,7 @@ async function throughCall(
   cotangents: Optional<Term>,
 ): Promise<Seed[]> {
   const given = cotangents.map((cotangent) => cotangent && handleOf(cotangent));
-  const gradients = await callee.backward(emitter, inputs, wanted.map(Boolean), given);
-  return gradients.flatMap((gradient, position) =>
-    gradient ? { target: wanted[position]!, cotangent: emitter.term(gradient) } : [],
-  );
+  return seedsOf(emitter, wanted, await callee.backward(emitter, inputs, wanted.map(Boolean), given));
 }
 
 function differentiate(
@@ -114,33 +113,40 @@ function differentiate(
   entry: Entry & OpUse,
   wanted: Optional<Followed>,
   cotangents: Optional<Term>,
-): Promise<Seed[]> | Seed[] {
+): Eventually<Seed[]> {
   const { signature, kept } = entry;
   const rule = rules[signature.name]!;
   if (rule.kind === 'flat') return [];
 
   const termOf = (handle: Handle | null) =>
     handle ? emitter.term(kept.has(handle) ? handle : new Shadow(handle)) : undefined;
-  const inputs = entry.inputs.map(termOf);
-  const attributes = withDefaults(signature, entry.attributes);
-  const use = { inputs, optional: inputs, attributes, opset: signature.since } as unknown as Use<never>;
-  if (rule.kind === 'body') return throughBody(emitter, rule, use, wanted, cotangents);
+  const describeUse = (): Use<never> => {
+    const [inputs, attributes] = [entry.inputs.map(termOf), withDefaults(signature, entry.attributes)];
+    return { inputs, optional: inputs, attributes, opset: signature.since } as unknown as Use<never>;
+  };
+  if (rule.kind === 'body') return throughBody(emitter, rule, describeUse(), wanted, cotangents);
 
-  const outputs = entry.outputs.map(termOf);
-  return emitter.evaluate(() => {
-    const step: Backward<never> = {
-      ...use,
-      outputs,
-      cotangents,
-      y: outputs[0]!,
-      g: cotangents[0] ?? outputs[0]!.filled(0),
-    };
-    const gradients = rule.backward(step);
-    return wanted.flatMap((target, position) => {
+  const formula = (): (Handle | undefined)[] => {
+    const outputs = entry.outputs.map(termOf);
+    const [y, g] = [outputs[0]!, cotangents[0] ?? outputs[0]!.filled(0)];
+    const gradients = rule.backward({ ...describeUse(), outputs, cotangents, y, g });
+    return wanted.map((target, position) => {
       if (target && !gradients[position]) throw missing(`There is none for its ${label(signature, position)}.`);
-      return target ? { target, cotangent: gradients[position]!() } : [];
+      return target && handleOf(gradients[position]!());
     });
-  });
+  };
+  const given = [...entry.inputs, ...entry.outputs, ...cotangents.map((cotangent) => cotangent && handleOf(cotangent))];
+  // Uses share their attributes exactly when they share a resolution, and so their operator and dtypes.
+  const gradients = derive(emitter, entry.attributes, wanted.map((target) => (target ? 1 : 0)).join(''), given, formula);
+  return then(gradients, (handles) => seedsOf(emitter, wanted, handles));
+}
+
+function seedsOf(emitter: EagerEmitter, wanted: Optional<Followed>, gradients: Optional<Handle>): Seed[] {
+  const seeds: Seed[] = [];
+  for (const [position, gradient] of gradients.entries()) {
+    if (gradient) seeds.push({ target: wanted[position]!, cotangent: emitter.term(gradient) });
+  }
+  return seeds;
 }
 
 /** Runs the body on a tape of its own, and differentiates that. */

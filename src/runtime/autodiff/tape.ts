@@ -115,7 +115,7 @@ export class Tape implements Watcher {
     if (!use.outputs.some((output) => output && isFloat(output.dtype))) return;
     const from = use.inputs.map((input) => (input ? this.#followed.get(input) : undefined));
     const keeps = 'callee' in use ? 'inputs' : rules[use.signature.name]?.keeps;
-    const entry: Entry = { ...use, from, to: [], kept: keptBy(keeps, use, from) };
+    const entry: Entry = Object.assign({ from, to: [], kept: keptBy(keeps, use, from) }, use);
     for (const followed of from) if (followed) followed.consumers++;
     for (const handle of entry.kept) handle.pin();
     for (const handle of use.outputs) {

@@ -29,6 +29,7 @@ import { CustomDevice } from '../placement/custom-device.js';
 import type { Target } from '../placement/placement.js';
 import type { Wait } from '../queues/blocking.js';
 import type { Session } from '../session.js';
+import { appended, none } from '../short-lists.js';
 import { aborted, Step, type Task } from '../task.js';
 import { ownExecutor } from '../turns.js';
 import { Variable } from '../variables/variable.js';
@@ -73,7 +74,7 @@ export class ListContext {
 
   for(task: Task, executor: Executor, halt: EagerError | undefined): Context {
     task.isDelegated = this.session.forTask !== undefined;
-    return new Context(this, task, executor, halt, executor.trace, []);
+    return new Context(this, task, executor, halt, executor.trace, { resources: none });
   }
 
   namesIn(trace: Trace | undefined): Names {
@@ -134,7 +135,7 @@ export class Context {
     readonly halt: EagerError | undefined,
     /** Where its ops go, when they are not to run. */
     readonly trace: Trace | undefined,
-    private readonly held: Resource[],
+    private readonly held: { resources: readonly Resource[] },
   ) {
     this.session = shared.session;
     this.names = shared.namesIn(trace);
@@ -173,6 +174,7 @@ export class Context {
 
   tensor(name: string): Handle {
     const resource = this.names.find(name);
+    if (resource instanceof Handle) return this.hold(resource);
     if (resource instanceof Failure) {
       if (!this.task.computes) throw resource.error;
       throw this.halt ? aborted(this.halt) : resource.error.within('An input had already failed');
@@ -193,13 +195,13 @@ export class Context {
   /** Keeps a tensor or a function within reach until the handler has returned. */
   hold<Held extends Resource & { claim(): unknown }>(resource: Held): Held {
     resource.claim();
-    this.held.push(resource);
+    this.held.resources = appended(this.held.resources, resource);
     return resource;
   }
 
   end(): void {
     this.task.wakeHandler = undefined;
-    for (const resource of this.held) resource.release();
+    for (const resource of this.held.resources) resource.release();
   }
 
   operand(operand: Operand): Handle | HostTensor | Bare {
@@ -328,7 +330,7 @@ export class Context {
 
   /** Waits for the operands that other executors are still making. */
   async untilOperandsReady(): Promise<void> {
-    for (const held of this.held) if (held instanceof Handle && held.state === 'pending') await this.untilReady(held);
+    for (const held of this.held.resources) if (held instanceof Handle && held.state === 'pending') await this.untilReady(held);
   }
 
   /** Waits until everything before this command has succeeded, and so have its own steps so far. */

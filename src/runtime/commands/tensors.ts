@@ -9,6 +9,7 @@ import { publicShape } from '../functions/symbols.js';
 import { Handle, type Summary } from '../handle.js';
 import { isBare, tensorFromBare } from '../ops/operands.js';
 import { Composite } from '../placement/composite.js';
+import { emptyResult } from '../task.js';
 import { RemoteVariable } from '../variables/remote-variable.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
@@ -73,7 +74,11 @@ export const tensorHandlers: Handlers<'put' | 'read' | 'describe' | 'release'> =
   },
 
   release({ names }, context) {
-    for (const name of names) context.names.unbind(context.task, name);
-    return () => ({});
+    releaseAll(names, context);
+    return emptyResult;
   },
 };
+
+export function releaseAll(names: readonly string[], context: Context): void {
+  for (const name of names) context.names.unbind(context.task, name);
+}

@@ -12,6 +12,7 @@ import type { DeviceStep, TensorId } from './device.js';
 import { EngineChild } from './engine-child.js';
 import { asTensor, LoadedModels } from './loaded-models.js';
 import { Replicas } from './replicas.js';
+import { RunWriter } from './run-writer.js';
 
 export interface EngineOptions extends EngineSettings {
   opTimeoutSeconds: number;
@@ -51,8 +52,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   readonly #steps = new Map<number, DeviceStep>();
   readonly #graphNumbers = new Map<Graph, number>();
   #graphsLength = 0;
-  /** The runs that are yet to be written. Until then their outputs may be released. */
-  readonly #unsent: { request: wire.RunFields; step: DeviceStep }[] = [];
+  readonly #runs: RunWriter;
   #stepsInBatch = 0;
   #lastTask: object | undefined;
   #mode: { clustering: wire.Clustering | undefined; isTimed: boolean } = { clustering: undefined, isTimed: false };
@@ -75,6 +75,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
       ended: (message) => this.#die(message),
     });
     this.#requests = this.#child.requests;
+    this.#runs = new RunWriter(this.#requests);
     this.#requests.beforeFlush = () => this.#endBatch();
     this.replicas = new Replicas(this.#requests, () => this.#flushSoon());
     this.#models = new LoadedModels(this.#requests, () => this.#flushSoon(), gpu?.memoryBytes);
@@ -102,7 +103,8 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     this.#useMode(this.options.opTimeoutSeconds < leastTimeoutForClusters ? undefined : clustering, isTimed);
     this.#stepsInBatch++;
     this.#lastTask = task;
-    this.#addStep(id, lane, step);
+    if (step.work.kind === 'run') this.#runs.add(id, lane, this.#numberOf(step.work.graph), step);
+    else this.#addStep(id, lane, step);
     this.#flushSoon();
   }
 
@@ -135,12 +137,11 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   }
 
   #endBatch(): void {
-    for (const { request, step } of this.#unsent) request.uses = step.outputs.map(usesOf);
-    this.#unsent.length = this.#stepsInBatch = 0;
+    this.#runs.finish();
+    this.#stepsInBatch = 0;
   }
 
-  #addStep(id: number, lane: number, step: DeviceStep): void {
-    const { work, inputs, outputs } = step;
+  #addStep(id: number, lane: number, { work, inputs, outputs }: DeviceStep): void {
     const requests = this.#requests;
     switch (work.kind) {
       case 'put':
@@ -151,13 +152,6 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
           output: outputs[0]!.id,
           tensor,
         }));
-      case 'run': {
-        const graph = this.#numberOf(work.graph);
-        const [taken, made] = [inputs.map(idOf), outputs.map(idOf)];
-        const request = { kind: 'run', id, lane, graph, inputs: taken, outputs: made, uses: undefined } as const;
-        if (this.#mode.clustering) this.#unsent.push({ request, step });
-        return requests.add(request);
-      }
       case 'call': {
         const model = this.#models.numberOf(work.model);
         return requests.add({ kind: 'call', id, lane, model, inputs: inputs.map(idOf), outputs: outputs.map(idOf) });
@@ -229,7 +223,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   }
 
   #receive(replies: wire.Reply[], payload: Buffer): void {
-    for (const { id, starting, gpuBytes, outputs, tensor, inferred, error, timing } of replies) {
+    for (const { id, starting, gpuBytes, outputs, tensor, inferred, error, timing, repeats = 0 } of replies) {
       if (!this.alive) return;
       if (starting) {
         this.#announced = id;
@@ -244,15 +238,13 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
         this.emit('ready');
         continue;
       }
-      const step = this.#steps.get(id)!;
-      this.#steps.delete(id);
-      step.finish({
-        outputs,
-        inferred,
-        timing,
-        value: tensor && tensorFromWire(tensor, payload),
-        error: error && EagerError.fromBody(error),
-      });
+      const value = tensor && tensorFromWire(tensor, payload);
+      const outcome = { outputs, inferred, timing, value, error: error && EagerError.fromBody(error) };
+      for (let each = id; each <= id + repeats && this.alive; each++) {
+        const step = this.#steps.get(each)!;
+        this.#steps.delete(each);
+        step.finish(outcome);
+      }
     }
     if (this.#steps.size === 0) this.emit('idle');
   }
@@ -286,8 +278,4 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
 
 function idOf({ id }: { id: number }): number {
   return id;
-}
-
-function usesOf({ usesLeft }: TensorId): number | null {
-  return usesLeft;
 }

@@ -34,6 +34,11 @@ export class MessageWriter<Item> {
     return this.#items.length;
   }
 
+  /** The item that was added last, while it has not been written. */
+  get last(): Item | undefined {
+    return this.#items.at(-1);
+  }
+
   add(item: Item): void {
     this.#items.push(item);
   }

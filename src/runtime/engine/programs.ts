@@ -9,7 +9,7 @@ import type { Graph } from '../ops/graph.js';
 import { guard, mend } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
 import { broadcasting } from '../ops/traits.js';
-import { then, type Eventually } from './eventually.js';
+import { then, type Eventually } from '../eventually.js';
 import { guardGpu, hasNothingToRead, lowerFor, mendForGpu, vetGraph } from './gpu-ops.js';
 import { countOf, reshaped, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';

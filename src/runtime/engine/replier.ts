@@ -1,5 +1,5 @@
 /** Answers an engine's steps, and tells the server what it needs to watch over them. */
-import type { HostTensor } from '../../protocol/tensor.js';
+import { sameShape, type HostTensor } from '../../protocol/tensor.js';
 import { microseconds } from '../clock.js';
 import type { Gpu } from './gpu.js';
 import { CompiledModel } from './onnxruntime.js';
@@ -36,7 +36,9 @@ export class Replier {
       reply.timing = { start: this.#started.at, end: microseconds(), compiling, cluster: cluster?.() };
       this.#started = undefined;
     }
+    const { last } = this.replies;
     if (value) this.replies.addWithTensor(value, (tensor) => ({ ...reply, tensor }));
+    else if (isRepeat(reply, last)) last.repeats = (last.repeats ?? 0) + 1;
     else this.replies.add(reply);
   }
 
@@ -51,4 +53,11 @@ export class Replier {
     this.#reportedGpuBytes = gpuBytes;
     this.replies.flush();
   }
+}
+
+function isRepeat({ id, outputs, timing }: Reply, last: Reply | undefined): last is Reply {
+  if (outputs?.length !== 1 || last?.outputs?.length !== 1 || timing || last.timing) return false;
+  const [facts, earlier] = [outputs[0]!, last.outputs[0]!];
+  const isAlike = facts.byteLength === earlier.byteLength && facts.inHostMemory === earlier.inHostMemory;
+  return isAlike && id === last.id + (last.repeats ?? 0) + 1 && sameShape(facts.shape, earlier.shape);
 }

@@ -4,7 +4,7 @@ import { publicError } from '../../protocol/errors.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { ClusterCache, type Match } from './clustering/cluster-cache.js';
 import { Omitted } from './clustering/omitted.js';
-import { then, type Eventually } from './eventually.js';
+import { then, type Eventually } from '../eventually.js';
 import { fill, zeros } from './filling.js';
 import { GpuTensor, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';

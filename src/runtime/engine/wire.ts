@@ -65,7 +65,7 @@ export interface RunFields {
   inputs: readonly number[];
   outputs: readonly number[];
   /** For each output that has been released, how many steps take it. It is only a hint: see `clustering/omitted.ts`. */
-  uses?: readonly (number | null)[] | undefined;
+  uses: readonly (number | null)[];
 }
 
 /** Steps in one lane run in order, and lanes take turns. The engine answers every step exactly once. */
@@ -84,8 +84,30 @@ export type StepRequest = { id: number; lane: number } & (
   | { kind: 'inspect'; model: WireTensor; upTo: number }
 );
 
+/** Runs in one lane with consecutive ids. Most steps are such, and numbers cost far less than fields to write and read. */
+export interface Runs {
+  kind: 'runs';
+  id: number;
+  lane: number;
+  /** For each: its graph, how many inputs and outputs it has, their ids, and the outputs' `uses`. */
+  numbers: (number | null)[];
+}
+
+export function unpackRuns({ id, lane, numbers }: Runs): StepRequest[] {
+  const requests: StepRequest[] = [];
+  let next = 0;
+  const take = (count: number) => numbers.slice(next, (next += count)) as number[];
+  while (next < numbers.length) {
+    const [graph, inputCount, outputCount] = [numbers[next++]!, numbers[next++]!, numbers[next++]!];
+    const [inputs, outputs, uses] = [take(inputCount), take(outputCount), take(outputCount)];
+    requests.push({ kind: 'run', id: id + requests.length, lane, graph, inputs, outputs, uses });
+  }
+  return requests;
+}
+
 export type Request =
-  | StepRequest
+  | Exclude<StepRequest, { kind: 'run' }>
+  | Runs
   /** Numbers a graph for the steps that follow. Those before it keep the graph that the number stood for then. */
   | { kind: 'graph'; number: number; text: string }
   /** The same for a model, whose number stands for it until it is dropped. */
@@ -120,6 +142,8 @@ export interface Reply {
   /** Not an answer either: what the engine now holds on its GPU. */
   gpuBytes?: number;
   outputs?: TensorFacts[];
+  /** How many steps after this one, by id, have the very same answer. */
+  repeats?: number;
   tensor?: WireTensor;
   inferred?: Inferred[];
   error?: ErrorBody;

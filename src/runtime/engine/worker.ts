@@ -8,7 +8,7 @@ import type { EngineSettings, Source } from './programs.js';
 import type { Mode, QueuedStep } from './queued-step.js';
 import { Replier } from './replier.js';
 import { bytesIn, Runner } from './runner.js';
-import type { Reply, Request, StepRequest } from './wire.js';
+import { unpackRuns, type Reply, type Request, type StepRequest } from './wire.js';
 
 /** How long the engine works before it reports progress and looks for frees and cancellations. */
 const sliceMilliseconds = 1;
@@ -136,6 +136,8 @@ export class Worker {
       }
       case 'alias':
         return tensors.set(request.output, tensors.get(request.input)!);
+      case 'runs':
+        return unpackRuns(request).forEach((run) => this.#enqueue(this.#stepFor(run, message)));
       default:
         return this.#enqueue(this.#stepFor(request, message));
     }

@@ -43,7 +43,7 @@ const remembered = new LRUCache<string, readonly Shape[]>({
 });
 
 export function predictShapes(signature: Signature, graph: Graph, inputs: Inputs): readonly Shape[] | undefined {
-  const shapes = inputs.flatMap((input) => (input ? [input.shape] : []));
+  const shapes = (inputs.includes(null) ? inputs.filter(Boolean) : inputs).map((input) => input!.shape);
   if (shapes.includes(undefined)) return undefined;
   const shape = shapeRules.get(signature.name)?.(shapes as Shape[], inputs, graph.nodes[0]!);
   if (shape) return [shape];

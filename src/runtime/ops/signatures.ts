@@ -71,7 +71,14 @@ export function versionsOf(op: string): readonly Signature[] {
   throw new EagerError('NOT_FOUND', message, { reason: 'OPERATOR_UNKNOWN' });
 }
 
+const defaultVersions = new Map<string, Signature>();
+
 export function signatureOf(op: string, opset = defaultOpset): Signature {
+  if (opset !== defaultOpset) return versionAt(op, opset);
+  return defaultVersions.get(op) ?? defaultVersions.set(op, versionAt(op, opset)).get(op)!;
+}
+
+function versionAt(op: string, opset: number): Signature {
   const versions = versionsOf(op);
   if (opset > defaultOpset) throw invalid(`${op}: the highest opset is ${defaultOpset}, not ${opset}.`);
   // `ai.onnx.ml` counts its opsets apart, so the default says nothing about which of its versions is meant.

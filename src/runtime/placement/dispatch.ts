@@ -4,16 +4,16 @@ import type { HostTensor } from '../../protocol/tensor.js';
 import type { Tape } from '../autodiff/tape.js';
 import type { Context } from '../commands/context.js';
 import { taskOf } from '../devices/device-names.js';
-import type { Computation, Device } from '../devices/device.js';
+import type { Computation, Device, Place } from '../devices/device.js';
 import type { EagerEmitter } from '../emitter.js';
 import type { Callee } from '../functions/callee.js';
 import { callInSegments } from '../functions/segments.js';
 import { Handle } from '../handle.js';
-import { explainFailure } from '../ops/explain.js';
-import type { Attributes } from '../ops/graph.js';
+import { OpObserver } from '../op-observer.js';
 import { label } from '../ops/operands.js';
 import { resolveOperation } from '../ops/operation.js';
-import { predictShapes, rememberShapes } from '../ops/shapes.js';
+import type { Resolution } from '../ops/resolution.js';
+import { predictShapes } from '../ops/shapes.js';
 import {
   allReduce,
   identity,
@@ -32,36 +32,54 @@ import type { Target } from './placement.js';
 
 type Operand = Handle | HostTensor;
 
-/** An op that has passed validation. */
-export interface Operation {
-  readonly signature: Signature;
-  readonly attributes: Attributes;
-  readonly wanted: readonly boolean[];
-  /** The operands' names, for errors. */
-  readonly names: readonly unknown[];
-}
-
 const reductions = ['sum', 'mean', 'prod', 'min', 'max'];
 
+/** `names` are the operands', for errors. */
 export function dispatchOp(
   emitter: EagerEmitter,
-  operation: Operation,
+  resolution: Resolution,
   operands: readonly (Operand | null)[],
+  names: readonly unknown[],
 ): (Handle | null)[] {
-  const { signature, attributes, wanted, names } = operation;
+  const { signature, attributes } = resolution;
   const reduction = signature === allReduce ? ((attributes.reduction ?? 'sum') as string) : undefined;
   if (reduction !== undefined && !reductions.includes(reduction)) {
     throw invalid(`"reduction" must be one of ${reductions.join(', ')}, not ${quote(reduction)}.`);
   }
-  const target = targetFor(emitter, operands, (position) => {
+  const target = emitter.context.trace ?? emitter.context.session.placement.choose(emitter.target, operands);
+  if (!areAllOn(operands, target)) admitOperands(emitter, operands, target, signature, names);
+  if (target instanceof CustomDevice) return runOnCustom(emitter, resolution, operands, names, target);
+  if (reduction && !emitter.isTracing) throw invalid(`It runs on a parallel device, and ${target.name} is none.`);
+  return runOp(emitter, resolution, operands, names, target, reduction);
+}
+
+/** The usual case, in which nothing has to be admitted, unpacked, uploaded or copied. */
+function areAllOn(operands: readonly (Operand | null)[], place: Place): operands is readonly Handle[] {
+  for (const operand of operands) if (!(operand instanceof Handle) || operand.place !== place) return false;
+  return true;
+}
+
+function admitOperands(
+  emitter: EagerEmitter,
+  operands: readonly (Operand | null)[],
+  target: Target,
+  signature: Signature,
+  names: readonly unknown[],
+): void {
+  admit(emitter, operands, target, (position) => {
     const name = names[position];
     return `The ${label(signature, position)}${typeof name === 'string' ? ` (${quote(name)})` : ''}`;
   });
-  if (!(target instanceof CustomDevice)) {
-    if (reduction && !emitter.isTracing) throw invalid(`It runs on a parallel device, and ${target.name} is none.`);
-    return runOp(emitter, operation, operands, target, reduction);
-  }
+}
 
+function runOnCustom(
+  emitter: EagerEmitter,
+  resolution: Resolution,
+  operands: readonly (Operand | null)[],
+  names: readonly unknown[],
+  target: CustomDevice,
+): (Handle | null)[] {
+  const { signature, attributes, wanted } = resolution;
   emitter.context.session.placement.placed(signature.name, target);
   const outputs = target.execute(emitter, {
     kind: 'op',
@@ -70,57 +88,60 @@ export function dispatchOp(
     inputs: operands.map((operand) => operand && copiedIn(emitter, operand, target)),
     outputCount: wanted.filter(Boolean).length,
     run: (beneath, inputs) =>
-      dispatchOp(emitter.handedTo(beneath), operation, inputs).filter((output) => output !== null),
+      dispatchOp(emitter.handedTo(beneath), resolution, inputs, names).filter((output) => output !== null),
   });
   return wanted.map((isWanted) => (isWanted ? outputs.shift()! : null));
 }
 
 function runOp(
   emitter: EagerEmitter,
-  { signature: asked, attributes, wanted, names }: Operation,
+  { signature: asked, attributes, wanted, graphs }: Resolution,
   given: readonly (Operand | null)[],
+  names: readonly unknown[],
   target: Device,
   reduction: string | undefined,
 ): (Handle | null)[] {
   const { context, subject } = emitter;
   const { trace } = context;
   const signature = kernelSignature(asked);
-  const operands = given.map((operand) => operand && plain(emitter, operand, target));
-  const tapes: Tape[] = [];
-  for (const tape of asked === stopGradient ? [] : emitter.tapes) if (tape.follows(operands)) tapes.push(tape);
-  const made = tapes.length > 0 ? outputsForRule(signature, wanted, operands.length) : wanted;
-  const graph = resolveOperation(signature, operands, reduction ? {} : attributes, made);
+  const operands = areAllOn(given, target) ? given : given.map((operand) => operand && plain(emitter, operand, target));
+  const tapes = asked === stopGradient ? undefined : tapesFollowing(emitter, operands);
+  const made = tapes ? outputsForRule(signature, wanted, operands.length) : wanted;
+  const graph = (graphs[tapes ? 1 : 0] ??= resolveOperation(signature, operands, reduction ? {} : attributes, made));
   const work = { kind: 'run' as const, graph, notes: trace && { device: emitter.target?.name, allReduce: reduction } };
   // An Identity needs no kernel.
   const device = signature === identity ? target : ableDevice(emitter, target, work);
   if (emitter.isCallers || signature !== identity) placed(emitter, asked.name, device);
 
-  const inputs = operands.map((operand) => operand && resident(emitter, operand, device));
-  const fed = inputs
-    .filter((input) => input !== null)
-    .map((input) => (trace ? input : onDevice(context, input, device)));
+  const isInPlace = areAllOn(operands, device);
+  const inputs = isInPlace ? operands : operands.map((operand) => operand && resident(emitter, operand, device));
+  let fed = isInPlace ? operands : inputs.flatMap((input) => (input ? fedTo(context, input, device) : []));
   if (graph.nodes[0]!.key) {
     const key = emitter.randomKey ?? drawKey(emitter, attributes.seed as number | undefined);
-    const held = resident(emitter, plain(emitter, key, target), device);
-    fed.push(trace ? held : onDevice(context, held, device));
+    fed = [...fed, fedTo(context, resident(emitter, plain(emitter, key, target), device), device)];
   }
-  const results = graph.outputs.map(({ dtype }) => context.hold(new Handle(dtype, device)));
   const shapes = predictShapes(signature, graph, inputs);
-  if (shapes) for (const [position, result] of results.entries()) result.shape = shapes[position];
+  const results = graph.outputs.map(({ dtype }, position) => context.hold(new Handle(dtype, device, shapes?.[position])));
+  const observer = new OpObserver(asked, inputs, names, subject, (shapes ?? trace) ? undefined : graph);
+  new Step(context.task, device, work, fed, results, observer);
 
-  new Step(context.task, device, work, fed, results, {
-    explain(error) {
-      const explained = explainFailure(asked, inputs, names, error);
-      return subject === undefined ? explained : explained.within(subject);
-    },
-    succeeded: () => void (shapes ?? trace ?? rememberShapes(signature, graph, inputs, results)),
-  });
   if (asked === stopGradient) trace?.stopGradient(results[0]!, 'asked');
   let next = 0;
-  const outputs = made.map((isMade) => (isMade ? results[next++]! : null));
+  const outputs = made.length === results.length ? results : made.map((isMade) => (isMade ? results[next++]! : null));
+  if (!tapes) return [...outputs];
   for (const tape of tapes)
     tape.record({ signature: asked, attributes, inputs, outputs, target: trace ? emitter.target : device });
-  return made === wanted ? outputs : wanted.map((isWanted, position) => (isWanted ? outputs[position]! : null));
+  return wanted.map((isWanted, position) => (isWanted ? outputs[position]! : null));
+}
+
+function tapesFollowing(emitter: EagerEmitter, operands: readonly unknown[]): Tape[] | undefined {
+  let tapes: Tape[] | undefined;
+  for (const tape of emitter.tapes) if (tape.follows(operands)) (tapes ??= []).push(tape);
+  return tapes;
+}
+
+function fedTo(context: Context, input: Handle, device: Device): Handle {
+  return context.trace ? input : onDevice(context, input, device);
 }
 
 export function dispatchCall(emitter: EagerEmitter, callee: Callee, operands: readonly Operand[]): Handle[] {
@@ -128,7 +149,8 @@ export function dispatchCall(emitter: EagerEmitter, callee: Callee, operands: re
   const { trace } = context;
   const { model, label: name } = callee;
   const { inputNames = [], draws } = callee.options;
-  const target = targetFor(emitter, operands, (position) =>
+  const target = trace ?? context.session.placement.choose(emitter.target, operands);
+  admit(emitter, operands, target, (position) =>
     // What a function has captured is not the caller's to copy, and nor is it known where a placed one needs its inputs.
     position < inputNames.length && !model.isPlaced ? `The input ${quote(inputNames[position])}` : undefined,
   );
@@ -155,7 +177,7 @@ export function dispatchCall(emitter: EagerEmitter, callee: Callee, operands: re
   if (draws) inputs.push(keyOn(emitter, device));
   const outputs = model.outputs.map(({ dtype }) => context.hold(new Handle(dtype, device)));
   for (const [position, output] of outputs.entries()) output.shape = model.certainShapes[position];
-  const fed = trace ? inputs : inputs.map((input) => onDevice(context, input, device));
+  const fed = inputs.map((input) => fedTo(context, input, device));
   new Step(context.task, device, work, fed, outputs, {
     explain: (error) => (subject === undefined ? callee.explain(error) : callee.explain(error).within(subject)),
   });
@@ -170,20 +192,17 @@ export function dispatchCall(emitter: EagerEmitter, callee: Callee, operands: re
 }
 
 /** `describe` names the operand at a position, if the session's policy applies to it. */
-function targetFor(
-  { context, target: requested, isCallers }: EagerEmitter,
+function admit(
+  { context, isCallers }: EagerEmitter,
   operands: readonly (Operand | null)[],
+  target: Target,
   describe: (position: number) => string | undefined,
-): Target {
-  if (context.trace) return context.trace;
-  const { placement } = context.session;
-  const target = placement.choose(requested, operands);
-  for (let position = 0; isCallers && position < operands.length; position++) {
+): void {
+  for (let position = 0; isCallers && !context.trace && position < operands.length; position++) {
     const operand = operands[position];
     const subject = operand instanceof Handle && operand.place !== target && describe(position);
-    if (subject) placement.admit(operand, target, subject);
+    if (subject) context.session.placement.admit(operand, target, subject);
   }
-  return target;
 }
 
 /** Why the device cannot run the work, if it cannot. It throws `Unready` while the device finds out. */

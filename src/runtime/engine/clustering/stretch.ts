@@ -86,7 +86,7 @@ export class Stretch {
     }
     this.members.push({ program, inputs, firstOutput: this.ids.length });
     this.#nodeCount += program.lowered.nodes.length;
-    request.outputs.forEach((id, position) => this.#addSlot(id, undefined, request.uses?.[position] ?? Infinity));
+    request.outputs.forEach((id, position) => this.#addSlot(id, undefined, request.uses[position] ?? Infinity));
     return true;
   }
 

@@ -1,0 +1,88 @@
+/** Checks one use of an operator against its signature, once for all uses with the same dtypes, attributes and outputs. */
+import { dtypes } from '../../protocol/dtypes.js';
+import { stringifyJson } from '../../protocol/json-output.js';
+import type { HostTensor } from '../../protocol/tensor.js';
+import { readAttributes } from './attributes.js';
+import type { Attributes, Graph } from './graph.js';
+import { isBare, matchOperands, type Bare, type Typed } from './operands.js';
+import { wantedOutputs, withPartCount, type AskedOutputs } from './outputs.js';
+import type { Known } from './shapes.js';
+import type { Signature } from './signatures.js';
+import type { GivenAttributes } from './term.js';
+
+/** An op that has passed validation. */
+export interface Resolution {
+  readonly signature: Signature;
+  readonly attributes: Attributes;
+  readonly wanted: readonly boolean[];
+  /** Its graph, once it has run off any tape and on one. A tape may need more outputs. */
+  readonly graphs: [plain: Graph | undefined, taped: Graph | undefined];
+}
+
+type Tensor = Typed & Pick<Known, 'shape'>;
+
+const dtypeCodes = new Map(dtypes.map((dtype, index) => [dtype, index + 1]));
+/** A key has a hexadecimal digit for each operand, and a bit for each output. */
+const most = { operands: 8, outputs: 8, keyLength: 512, resolutions: 8192 };
+
+const known = new Map<Signature, Map<number | string, Resolution>>();
+let knownCount = 0;
+
+/** The operands, with each bare one made a tensor. Those that are all tensors are left for `resolve` to check. */
+export function typedOperands<Given extends Tensor>(
+  signature: Signature,
+  given: readonly (Given | Bare | null)[],
+): readonly (Given | HostTensor | null)[] {
+  const needsMatching = given.length === 0 || given.at(-1) === null || given.some(isBare);
+  return needsMatching ? matchOperands(signature, given) : (given as (Given | null)[]);
+}
+
+export function resolve(
+  signature: Signature,
+  operands: readonly (Tensor | null)[],
+  givenAttributes: GivenAttributes,
+  outputs: AskedOutputs,
+  payload: Uint8Array | undefined,
+): Resolution {
+  const key = keyOf(signature, operands, givenAttributes, outputs);
+  const found = key === undefined ? undefined : known.get(signature)?.get(key);
+  if (found) return found;
+
+  matchOperands(signature, operands);
+  const read = readAttributes(signature, givenAttributes, payload);
+  const wanted = wantedOutputs(signature, outputs, operands, read);
+  const attributes = withPartCount(signature, read, operands, wanted.length);
+  const resolution: Resolution = { signature, attributes, wanted, graphs: [undefined, undefined] };
+  if (key === undefined) return resolution;
+  if (++knownCount % most.resolutions === 0) known.clear();
+  known.set(signature, (known.get(signature) ?? new Map<number | string, Resolution>()).set(key, resolution));
+  return resolution;
+}
+
+/** There is none where more than these decide the outcome, as the length of Split's second input does. */
+function keyOf(
+  signature: Signature,
+  operands: readonly (Tensor | null)[],
+  attributes: GivenAttributes,
+  outputs: AskedOutputs,
+): number | string | undefined {
+  const count = typeof outputs === 'number' ? outputs : (outputs?.length ?? 0);
+  if (operands.length > most.operands || count > most.outputs || signature.name === 'Split') return undefined;
+  let code = 1;
+  for (let position = 0; position < count; position++) {
+    code = 2 * code + Number(typeof outputs === 'number' || outputs![position] !== null);
+  }
+  for (const operand of operands) code = 16 * code + (operand ? dtypeCodes.get(operand.dtype)! : 0);
+  code = 16 * code + operands.length;
+
+  let text = '';
+  for (const name in attributes) {
+    const value = attributes[name];
+    const isPlain = Array.isArray(value) ? value.length <= most.keyLength : typeof value !== 'object';
+    if (!isPlain || !Object.hasOwn(signature.attributes, name)) return undefined;
+    if (signature.attributes[name]!.kind === 'tensor') return undefined;
+    text += ` ${name}=${typeof value === 'number' && value !== 0 ? value : stringifyJson(value)}`;
+  }
+  if (text === '') return code;
+  return text.length > most.keyLength ? undefined : code + text;
+}
