@@ -1483,6 +1483,7 @@ components:
         - $ref: "#/components/schemas/Tensor"
         - $ref: "#/components/schemas/Description"
         - $ref: "#/components/schemas/Empty"
+        - $ref: "#/components/schemas/Profile"
         - $ref: "#/components/schemas/Created"
         - $ref: "#/components/schemas/Signature"
         - $ref: "#/components/schemas/Exported"
@@ -1606,6 +1607,92 @@ components:
     Empty:
       type: object
       properties: {}
+    Profile:
+      type: object
+      properties:
+        traceEvents:
+          type: array
+          items:
+            type: object
+            properties:
+              name:
+                type: string
+              cat:
+                type: string
+                enum:
+                  - command
+                  - wait
+                  - compile
+                  - copy
+                  - kernel
+                  - cluster
+              ph:
+                type: string
+                enum:
+                  - X
+                  - M
+                description: X is a span of time, and M names a track.
+              pid:
+                type: integer
+                minimum: 0
+              tid:
+                type: integer
+                minimum: 0
+              ts:
+                description: Microseconds since `profile.start`.
+                type: number
+              dur:
+                type: number
+              args:
+                type: object
+                propertyNames:
+                  type: string
+                additionalProperties: {}
+            required:
+              - name
+              - ph
+              - pid
+              - tid
+        otherData:
+          type: object
+          properties:
+            commands:
+              type: integer
+              minimum: 0
+            singleOps:
+              type: integer
+              minimum: 0
+              description: Ops that ran alone, those of gradients and optimisers among them.
+            clusteredOps:
+              type: integer
+              minimum: 0
+            clusters:
+              type: integer
+              minimum: 0
+              description: Runs of a cluster.
+            clusterCacheHits:
+              type: integer
+              minimum: 0
+              description: Those of them that found it compiled.
+            compilations:
+              type: integer
+              minimum: 0
+              description: Steps that had to compile a kernel, a cluster or a function.
+            droppedEvents:
+              type: integer
+              minimum: 0
+              description: Events past `maximumEvents`. The other counts include them.
+          required:
+            - commands
+            - singleOps
+            - clusteredOps
+            - clusters
+            - clusterCacheHits
+            - compilations
+            - droppedEvents
+      required:
+        - traceEvents
+        - otherData
     Created:
       type: object
       properties:
@@ -1864,6 +1951,8 @@ components:
         - $ref: "#/components/schemas/UnpackCommand"
         - $ref: "#/components/schemas/ReleaseCommand"
         - $ref: "#/components/schemas/SyncCommand"
+        - $ref: "#/components/schemas/ProfileStartCommand"
+        - $ref: "#/components/schemas/ProfileStopCommand"
         - $ref: "#/components/schemas/ExecutorCreateCommand"
         - $ref: "#/components/schemas/ExecutorClearCommand"
         - $ref: "#/components/schemas/ExecutorCancelCommand"
@@ -2019,6 +2108,16 @@ components:
           type:
             - boolean
             - "null"
+        release:
+          description: Frees these names, as a `release` straight after it would, at less cost.
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                type: string
+                minLength: 1
+                maxLength: 256
+            - type: "null"
         executor:
           description: The executor to run on, by default the session's own.
           anyOf:
@@ -2466,6 +2565,67 @@ components:
         - type
       additionalProperties: false
       description: Waits for the executor, and reports the error that halted it.
+    ProfileStartCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: profile.start
+        maximumEvents:
+          description: Later events are only counted. By default 100000.
+          anyOf:
+            - type: integer
+              minimum: 0
+              maximum: 500000
+            - type: "null"
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+      additionalProperties: false
+      description: Starts to record what the session does, on all of its executors.
+    ProfileStopCommand:
+      type: object
+      properties:
+        type:
+          type: string
+          const: profile.stop
+        executor:
+          description: The executor to run on, by default the session's own.
+          anyOf:
+            - type: string
+              minLength: 1
+              maxLength: 256
+            - type: "null"
+        id:
+          description: On the stream, asks for a reply that carries this id.
+          anyOf:
+            - anyOf:
+                - type: number
+                - type: string
+                  maxLength: 1024
+                - type: integer
+                  format: int64
+            - type: "null"
+      required:
+        - type
+      additionalProperties: false
+      description: Waits for its executor, and gives the record in Chrome's trace format.
     ExecutorCreateCommand:
       type: object
       properties:
@@ -4358,6 +4518,17 @@ components:
         cpuDevices:
           type: integer
           minimum: 0
+        clustering:
+          type: boolean
+          description: Whether runs of ops that repeat are compiled into one graph.
+        minimumClusterSize:
+          type: integer
+          minimum: 2
+          maximum: 128
+          description: The fewest ops that make a cluster.
+        constantFolding:
+          type: boolean
+          description: Whether what a cluster computes from constants alone is computed once.
         names:
           type: array
           items:
@@ -4438,6 +4609,9 @@ components:
         - softPlacement
         - logPlacement
         - cpuDevices
+        - clustering
+        - minimumClusterSize
+        - constantFolding
         - names
         - tensors
         - bytes
@@ -4519,6 +4693,23 @@ components:
           anyOf:
             - type: integer
               minimum: 1
+            - type: "null"
+        clustering:
+          anyOf:
+            - type: boolean
+              description: Whether runs of ops that repeat are compiled into one graph.
+            - type: "null"
+        minimumClusterSize:
+          anyOf:
+            - type: integer
+              minimum: 2
+              maximum: 128
+              description: The fewest ops that make a cluster.
+            - type: "null"
+        constantFolding:
+          anyOf:
+            - type: boolean
+              description: Whether what a cluster computes from constants alone is computed once.
             - type: "null"
         forTask:
           description: The task that opens it, to use this task's devices. It ends with its sockets, or with that task.
@@ -4605,6 +4796,16 @@ components:
           type:
             - boolean
             - "null"
+        release:
+          description: Frees these names, as a `release` straight after it would, at less cost.
+          anyOf:
+            - maxItems: 10000
+              type: array
+              items:
+                type: string
+                minLength: 1
+                maxLength: 256
+            - type: "null"
         executor:
           description: The executor to run on, by default the session's own.
           anyOf:
@@ -4979,6 +5180,8 @@ components:
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"
+            - $ref: "#/components/schemas/Profile"
+            - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Empty"
             - $ref: "#/components/schemas/Created"
@@ -5047,7 +5250,7 @@ components:
           items:
             type: string
         names:
-          description: The names that a `release` would have freed.
+          description: The names that the command would have freed.
           type: array
           items:
             type: string

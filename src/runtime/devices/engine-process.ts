@@ -8,6 +8,7 @@ import { tensorFromWire, type MessageWriter } from '../engine/pipe.js';
 import type { EngineSettings } from '../engine/programs.js';
 import * as wire from '../engine/wire.js';
 import type { Graph } from '../ops/graph.js';
+import { Vigil } from '../vigil.js';
 import type { DeviceStep, TensorId } from './device.js';
 import { EngineChild } from './engine-child.js';
 import { asTensor, LoadedModels } from './loaded-models.js';
@@ -53,6 +54,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   readonly #graphNumbers = new Map<Graph, number>();
   #graphsLength = 0;
   readonly #runs: RunWriter;
+  readonly #vigil = new Vigil();
   #stepsInBatch = 0;
   #lastTask: object | undefined;
   #mode: { clustering: wire.Clustering | undefined; isTimed: boolean } = { clustering: undefined, isTimed: false };
@@ -138,6 +140,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
 
   #endBatch(): void {
     this.#runs.finish();
+    if (this.#stepsInBatch > 0) this.#vigil.extend();
     this.#stepsInBatch = 0;
   }
 

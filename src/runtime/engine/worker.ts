@@ -1,6 +1,7 @@
 /** An engine's queue of steps. It knows tensors by id, and nothing of names or sessions. */
 import { setImmediate } from 'node:timers/promises';
 import Denque from 'denque';
+import { Vigil } from '../vigil.js';
 import type { Gpu } from './gpu.js';
 import { ResidentModel } from './models.js';
 import { tensorFromWire, type MessageWriter } from './pipe.js';
@@ -12,9 +13,6 @@ import { unpackRuns, type Reply, type Request, type StepRequest } from './wire.j
 
 /** How long the engine works before it reports progress and looks for frees and cancellations. */
 const sliceMilliseconds = 1;
-
-/** How long it stays awake after its last step. Waking a sleeping core costs several times what a small op does. */
-const pollMilliseconds = 0.3;
 
 interface Message {
   readonly requests: Request[];
@@ -29,9 +27,9 @@ export class Worker {
   readonly #lanes = new Map<number, Denque<QueuedStep>>();
   /** Messages wait here, so that none takes effect in the middle of a step. */
   readonly #inbox = new Denque<Message>();
+  readonly #vigil = new Vigil();
   #mode: Mode = { clustering: undefined, isTimed: false };
   #working = false;
-  #pollUntil = 0;
 
   constructor(
     private readonly settings: EngineSettings,
@@ -78,14 +76,7 @@ export class Worker {
     }
     this.#replier.flush();
     this.#working = false;
-    const wasPolling = this.#pollUntil > 0;
-    this.#pollUntil = performance.now() + pollMilliseconds;
-    if (!wasPolling) void this.#poll();
-  }
-
-  async #poll(): Promise<void> {
-    while (performance.now() < this.#pollUntil) await setImmediate();
-    this.#pollUntil = 0;
+    this.#vigil.extend();
   }
 
   async #recoverOverdue(): Promise<void> {

@@ -11,8 +11,6 @@ import type { Member, Stretch } from './stretch.js';
  */
 const most = { milliseconds: 25, bytes: 64 * 2 ** 20, constantBytes: 16 * 1024, viewBytes: 2 ** 20 };
 const views = new Set(['Flatten', 'Reshape', 'Squeeze', 'Unsqueeze']);
-/** A cluster's threads are woken once, and not for each op. */
-const threadingDiscount = 4;
 
 /** What a stretch's key stands for, with none of its tensors but the constants. */
 export interface Plan {
@@ -45,7 +43,7 @@ export function rehearse(stretch: Stretch, foldsConstants: boolean, done: (resul
       const bytes = op === 'Identity' ? 0 : made.reduce((total, { byteLength }) => total + byteLength, 0);
       plan.milliseconds += milliseconds;
       plan.bytes += bytes;
-      plan.isThreaded ||= threadingDiscount * sizes.reduce((total, size) => total + size) >= threadedElements(op);
+      plan.isThreaded ||= sizes.reduce((total, size) => total + size) >= threadedElements(op);
 
       const isConstant = op === 'Shape' || op === 'Size' || inputs.every((slot) => constants.has(slot));
       if (foldsConstants && isConstant && outputs.every((output) => sizeOf(output) <= most.constantBytes)) {
