@@ -1,4 +1,4 @@
-/** Kinds of device that misbehave, each in the way that its name says. */
+/** Kinds of device that misbehave, or do the unusual, each in the way that its name says. */
 const passing = ([device]) => ({
   copyIn: (tensor, runtime) => [runtime.copy(tensor, device)],
   copyOut: ([part]) => part,
@@ -27,6 +27,14 @@ export default {
     hoards: executing(({ inputs: [parts] }) => [(kept ??= parts)]),
     echoes: executing(({ inputs }) => [inputs[0]]),
     looks: executing(({ inputs: [parts] }, runtime) => (runtime.inspect(parts[0], fail), [parts])),
+    widens: ({ devices: [device] }) => ({
+      ...passing([device]),
+      execute: ({ inputs, run }, runtime) =>
+        run(
+          device,
+          inputs.map((parts) => runtime.op('Cast', parts, { device, attrs: { to: 'float64' } })[0]),
+        ).map((output) => [output]),
+    }),
     stillborn: fail,
     incomplete: () => ({}),
     clings: ({ devices }) => ({ ...passing(devices), close: fail }),

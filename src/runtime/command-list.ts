@@ -7,6 +7,7 @@ import { microseconds } from './clock.js';
 import { ListContext, type Context, type ListOptions, type Report } from './commands/context.js';
 import { handle } from './commands/index.js';
 import type { Executor } from './executor.js';
+import { atOnce } from './names.js';
 import { partsOf, type Part, type Whole } from './part.js';
 import { CommandSpan } from './profile.js';
 import type { Session } from './session.js';
@@ -153,6 +154,7 @@ export class CommandList implements Whole {
       if (waiting) await waiting;
       // A halt stops a handler that waits before it has bound its names, and the rest of the list goes on to use them.
       if (part.stalled || (waiting && task.error?.code === 'ABORTED')) this.#keepFailure(command, task, part);
+      if (task.error && executor.async) this.#releaseAnyway(command, task, executor);
     }
 
     // Which failure is the first is known only once a synchronous executor has run what came before.
@@ -290,6 +292,12 @@ export class CommandList implements Whole {
     if (!error || !(promised || executor?.async)) return;
     const replace = 'replace' in command && command.replace;
     for (const name of namesPromisedBy(command)) this.#context.names.keepFailure(name, error, replace);
+  }
+
+  /** Where the list goes on past an op that failed, a `release` after it would work, and so must the op's own. */
+  #releaseAnyway(command: Command, { index }: Task, { trace }: Executor): void {
+    if (command.type !== 'op' || !command.release || bearing(this.#stop, index + 1)) return;
+    for (const name of command.release) this.#context.namesIn(trace).unbind(atOnce, name);
   }
 
   readonly #onSettled = (task: Task): void => {

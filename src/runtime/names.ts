@@ -34,6 +34,9 @@ export class Failure implements Resource {
 
 export type Journal = Pick<Task, 'record'>;
 
+/** For a change that nothing can take back. */
+export const atOnce: Journal = { record: (change) => change.commit() };
+
 export type Namespace = Map<string, Resource>;
 
 export const isListName = (name: string): boolean => name.startsWith('$');
@@ -105,7 +108,7 @@ export class Names {
   keepFailure(name: string, error: EagerError, replace: boolean | null | undefined): void {
     const previous = this.own(name);
     if (previous ? !replace || previous.abandoned : this.#namespaceOf(name).size >= this.limit) return;
-    this.#set({ record: (change) => change.commit() }, name, new Failure(error));
+    this.#set(atOnce, name, new Failure(error));
   }
 
   unbind(journal: Journal, name: string): void {

@@ -30,12 +30,17 @@ interface Run {
 
 const cacheBytes = 16 * 2 ** 20;
 const stepBytes = 512;
+/** A key's cost is the square of this, and a use with so many tensors has no form that comes round again. */
+const mostGiven = 32;
 
 const derivations = new LRUCache<string, Derivation>({
   maxSize: cacheBytes,
   maxEntrySize: cacheBytes / 16,
   sizeCalculation: ({ steps }, key) =>
-    steps.reduce((total, step) => total + stepBytes + ('data' in step ? byteLengthOf(step) : 0), stepBytes + key.length),
+    steps.reduce(
+      (total, step) => total + stepBytes + ('data' in step ? byteLengthOf(step) : 0),
+      stepBytes + key.length,
+    ),
 });
 
 const formNumbers = new WeakMap<object, number>();
@@ -71,7 +76,7 @@ export function derive(
 
 /** There is none when ops do more than run where their inputs are: when they are traced, recorded or placed. */
 function keyOf({ isTracing, tapes, target }: EagerEmitter, form: object, variant: string, given: Optional<Handle>) {
-  if (isTracing || target?.type !== 'CPU') return undefined;
+  if (isTracing || target?.type !== 'CPU' || given.length > mostGiven) return undefined;
   for (const tape of tapes) if (tape.recording) return undefined;
   if (!formNumbers.has(form)) formNumbers.set(form, formCount++);
   let key = `${formNumbers.get(form)} ${variant}`;
@@ -91,7 +96,11 @@ function holds({ assumed }: Derivation, given: Optional<Handle>): boolean {
   return true;
 }
 
-function replay({ steps, results }: Derivation, emitter: EagerEmitter, given: Optional<Handle>): (Handle | undefined)[] {
+function replay(
+  { steps, results }: Derivation,
+  emitter: EagerEmitter,
+  given: Optional<Handle>,
+): (Handle | undefined)[] {
   const { context, subject } = emitter;
   const device = emitter.target as Device;
   const handles = [...given] as Handle[];
@@ -133,12 +142,18 @@ function capture(
         if (input && isSizingInput(signature.name, parameterAt(signature.inputs, position)!.name)) read.add(input);
       }
       const taken = observer.inputs.map((input) => input && slots.get(input)!);
-      steps.push({ work, signature, inputs: taken, outputs: outputs.map(({ dtype, shape }) => ({ dtype, shape: shape! })) });
+      steps.push({
+        work,
+        signature,
+        inputs: taken,
+        outputs: outputs.map(({ dtype, shape }) => ({ dtype, shape: shape! })),
+      });
     }
     for (const output of outputs) slots.set(output, slotCount++);
   }
 
-  if ([...read].some((handle) => !handle.constant) || results.some((result) => result && !slots.has(result))) return undefined;
+  if ([...read].some((handle) => !handle.constant) || results.some((result) => result && !slots.has(result)))
+    return undefined;
   const assumed = [...read].filter((handle) => given.includes(handle));
   return {
     steps,

@@ -1,5 +1,5 @@
 /** Checks one use of an operator against its signature, once for all uses with the same dtypes, attributes and outputs. */
-import { dtypes } from '../../protocol/dtypes.js';
+import { dtypes, type Dtype } from '../../protocol/dtypes.js';
 import { stringifyJson } from '../../protocol/json-output.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { readAttributes } from './attributes.js';
@@ -13,6 +13,7 @@ import type { GivenAttributes } from './term.js';
 /** An op that has passed validation. */
 export interface Resolution {
   readonly signature: Signature;
+  readonly operandDtypes: readonly (Dtype | undefined)[];
   readonly attributes: Attributes;
   readonly wanted: readonly boolean[];
   /** Its graph, once it has run off any tape and on one. A tape may need more outputs. */
@@ -52,14 +53,34 @@ export function resolve(
   const read = readAttributes(signature, givenAttributes, payload);
   const wanted = wantedOutputs(signature, outputs, operands, read);
   const attributes = withPartCount(signature, read, operands, wanted.length);
-  const resolution: Resolution = { signature, attributes, wanted, graphs: [undefined, undefined] };
-  if (key === undefined) return resolution;
+  const resolution = newResolution(signature, operands, attributes, wanted);
+  if (key === undefined || wanted.length > most.outputs) return resolution;
   if (++knownCount % most.resolutions === 0) known.clear();
   known.set(signature, (known.get(signature) ?? new Map<number | string, Resolution>()).set(key, resolution));
   return resolution;
 }
 
-/** There is none where more than these decide the outcome, as the length of Split's second input does. */
+/** A plugin may run an op on operands of other dtypes. That use must share neither graphs nor derivations with the rest. */
+export function fittedTo(resolution: Resolution, operands: readonly (Typed | null)[]): Resolution {
+  const { signature, operandDtypes, attributes, wanted } = resolution;
+  let fits = operands.length === operandDtypes.length;
+  for (let position = 0; fits && position < operands.length; position++) {
+    fits = operands[position]?.dtype === operandDtypes[position];
+  }
+  return fits ? resolution : newResolution(signature, operands, { ...attributes }, wanted);
+}
+
+function newResolution(
+  signature: Signature,
+  operands: readonly (Typed | null)[],
+  attributes: Attributes,
+  wanted: readonly boolean[],
+): Resolution {
+  const operandDtypes = operands.map((operand) => operand?.dtype);
+  return { signature, operandDtypes, attributes, wanted, graphs: [undefined, undefined] };
+}
+
+/** There is none for a use that is large, or that has a tensor in an attribute. */
 function keyOf(
   signature: Signature,
   operands: readonly (Tensor | null)[],
@@ -67,7 +88,7 @@ function keyOf(
   outputs: AskedOutputs,
 ): number | string | undefined {
   const count = typeof outputs === 'number' ? outputs : (outputs?.length ?? 0);
-  if (operands.length > most.operands || count > most.outputs || signature.name === 'Split') return undefined;
+  if (operands.length > most.operands || count > most.outputs) return undefined;
   let code = 1;
   for (let position = 0; position < count; position++) {
     code = 2 * code + Number(typeof outputs === 'number' || outputs![position] !== null);
@@ -75,7 +96,8 @@ function keyOf(
   for (const operand of operands) code = 16 * code + (operand ? dtypeCodes.get(operand.dtype)! : 0);
   code = 16 * code + operands.length;
 
-  let text = '';
+  // The length of Split's second input says how many parts there are.
+  let text = signature.name === 'Split' ? ` ${operands[1]?.shape?.join()}` : '';
   for (const name in attributes) {
     const value = attributes[name];
     const isPlain = Array.isArray(value) ? value.length <= most.keyLength : typeof value !== 'object';

@@ -12,7 +12,7 @@ import { Handle } from '../handle.js';
 import { OpObserver } from '../op-observer.js';
 import { label } from '../ops/operands.js';
 import { resolveOperation } from '../ops/operation.js';
-import type { Resolution } from '../ops/resolution.js';
+import { fittedTo, type Resolution } from '../ops/resolution.js';
 import { predictShapes } from '../ops/shapes.js';
 import {
   allReduce,
@@ -95,7 +95,7 @@ function runOnCustom(
 
 function runOp(
   emitter: EagerEmitter,
-  { signature: asked, attributes, wanted, graphs }: Resolution,
+  resolution: Resolution,
   given: readonly (Operand | null)[],
   names: readonly unknown[],
   target: Device,
@@ -103,8 +103,9 @@ function runOp(
 ): (Handle | null)[] {
   const { context, subject } = emitter;
   const { trace } = context;
-  const signature = kernelSignature(asked);
   const operands = areAllOn(given, target) ? given : given.map((operand) => operand && plain(emitter, operand, target));
+  const { signature: asked, attributes, wanted, graphs } = fittedTo(resolution, operands);
+  const signature = kernelSignature(asked);
   const tapes = asked === stopGradient ? undefined : tapesFollowing(emitter, operands);
   const made = tapes ? outputsForRule(signature, wanted, operands.length) : wanted;
   const graph = (graphs[tapes ? 1 : 0] ??= resolveOperation(signature, operands, reduction ? {} : attributes, made));
@@ -121,7 +122,9 @@ function runOp(
     fed = [...fed, fedTo(context, resident(emitter, plain(emitter, key, target), device), device)];
   }
   const shapes = predictShapes(signature, graph, inputs);
-  const results = graph.outputs.map(({ dtype }, position) => context.hold(new Handle(dtype, device, shapes?.[position])));
+  const results = graph.outputs.map(({ dtype }, position) =>
+    context.hold(new Handle(dtype, device, shapes?.[position])),
+  );
   const observer = new OpObserver(asked, inputs, names, subject, (shapes ?? trace) ? undefined : graph);
   new Step(context.task, device, work, fed, results, observer);
 

@@ -340,3 +340,17 @@ t.test('a bad plugin stops the start, and is named', async (t) => {
     });
   }
 });
+
+t.test('a device may run an op in another dtype, and that changes no other use of it', async (t) => {
+  const session = await server.session();
+  const last = runner(session);
+  await session.run(create(named('WIDE:0'), 'widens', 'CPU:0'));
+  for (const [device, dtype] of [
+    ['WIDE:0', 'float64'],
+    ['CPU:0', 'float32'],
+    ['WIDE:0', 'float64'],
+  ]) {
+    const { outputs } = await last(op('Softsign', [[1, 3]], 1, { device, fetch }));
+    t.match(outputs, [{ dtype, data: [0.5, 0.75] }], device);
+  }
+});
