@@ -42,6 +42,7 @@ export class Cluster {
     const origins = (this.#origins = facts.map((_, slot) => slot));
     const [inputs, made] = [new Map<number, Value>(), new Map<number, Value>()];
     const nodes: Node[] = [];
+    const casted = new Set<string>();
     for (const member of members.filter(({ firstOutput }) => !constants.has(firstOutput))) {
       const { graph } = member.program;
       const taken = member.inputs.map((slot) => origins[slot]!);
@@ -53,7 +54,9 @@ export class Cluster {
       graph.outputs.forEach((output, at) =>
         made.set(member.firstOutput + at, valueIn(member.firstOutput + at, output)),
       );
-      nodes.push(...nodesOf({ ...member, inputs: taken }));
+      const own = nodesOf({ ...member, inputs: taken });
+      nodes.push(...own.flatMap((node) => apartFromCasts(node, casted)));
+      for (const node of own) if (isCast(node)) casted.add(node.outputs[0]!.name);
     }
 
     this.#fed = [...inputs.keys()].filter((slot) => !constants.has(slot));
@@ -107,4 +110,19 @@ function nodesOf({ program: { graph, lowered }, inputs, firstOutput }: Member): 
     inputs: node.inputs.map(renamed),
     outputs: node.outputs.map(renamed),
   }));
+}
+
+function isCast({ op }: Node): boolean {
+  return op === 'Cast' || op === 'CastLike';
+}
+
+/** Even with no optimiser, ONNX Runtime makes one Cast of two in a row, and that can give other values. */
+function apartFromCasts(node: Node, casted: ReadonlySet<string>): Node[] {
+  const [input, ...others] = node.inputs;
+  if (!isCast(node) || !casted.has(input!.name)) return [node];
+  const copy = { ...input!, name: `${node.outputs[0]!.name}/input` };
+  return [
+    { op: 'Identity', opset: node.opset, attributes: {}, types: {}, inputs: [input!], outputs: [copy] },
+    { ...node, inputs: [copy, ...others] },
+  ];
 }

@@ -31,6 +31,7 @@ export function rehearse(stretch: Stretch, foldsConstants: boolean, done: (resul
   const wanted = values.map((value, slot) => !value && stretch.isWanted(slot));
   const constants = new Map([...(foldsConstants ? stretch.pinned : [])].map((slot) => [slot, copyOf(values[slot]!)]));
   const plan = { members, facts, wanted, constants, isThreaded: false, milliseconds: 0, bytes: 0 };
+  const usage = process.cpuUsage();
   let isOver = false;
 
   for (const [index, step] of stretch.steps.filter(({ source }) => source).entries()) {
@@ -50,11 +51,17 @@ export function rehearse(stretch: Stretch, foldsConstants: boolean, done: (resul
         for (const [position, output] of outputs.entries()) constants.set(firstOutput + position, copyOf(output));
       }
       const isLargeView = views.has(op) && wanted[firstOutput] && bytes > most.viewBytes;
+      // The verdict lasts, so time that the machine gave to other processes must not decide it.
+      const isSlow = plan.milliseconds > most.milliseconds && cpuMillisecondsSince(usage) > most.milliseconds;
       // Alone, an op on an empty tensor may be mended, or may skip its kernel.
-      const isUnfit =
-        sizes.includes(0) || isLargeView || plan.milliseconds > most.milliseconds || plan.bytes > most.bytes;
+      const isUnfit = sizes.includes(0) || isLargeView || isSlow || plan.bytes > most.bytes;
       isOver = isUnfit || index === members.length - 1;
       if (isOver) done(isUnfit ? index : plan);
     };
   }
+}
+
+function cpuMillisecondsSince(usage: NodeJS.CpuUsage): number {
+  const { user, system } = process.cpuUsage(usage);
+  return (user + system) / 1000;
 }
