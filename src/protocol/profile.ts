@@ -20,6 +20,7 @@ const counts = z.object({
   clusteredOps: size,
   clusters: size.describe('Runs of a cluster.'),
   clusterCacheHits: size.describe('Those of them that found it compiled.'),
+  clusterReplays: size.describe('Runs of a cluster that failed, and whose ops then ran alone.'),
   compilations: size.describe('Steps that had to compile a kernel, a cluster or a function.'),
   droppedEvents: size.describe('Events past `maximumEvents`. The other counts include them.'),
 });

@@ -27,6 +27,7 @@ export class Profile {
     clusteredOps: 0,
     clusters: 0,
     clusterCacheHits: 0,
+    clusterReplays: 0,
     compilations: 0,
     droppedEvents: 0,
   };
@@ -109,7 +110,8 @@ export class CommandSpan {
     this.#sent.delete(step);
     const times = timing ?? { start: sent, end: microseconds(), compiling: 0 };
     const copied = work.kind === 'put' ? work.value : value;
-    if (!copied || times.cluster) return this.#computed(step, sent, times);
+    if (times.cluster === 'failed') this.profile.counts.clusterReplays++;
+    if (!copied || typeof times.cluster === 'object') return this.#computed(step, sent, times);
 
     const isIn = work.kind === 'put';
     this.profile.add(`${device.name} copies`, {
@@ -136,7 +138,7 @@ export class CommandSpan {
         args: { command },
       });
     }
-    if (cluster) {
+    if (typeof cluster === 'object') {
       counts.clusters++;
       counts.clusterCacheHits += Number(!cluster.isNew);
       counts.clusteredOps += cluster.ops.length;

@@ -14,7 +14,7 @@ import { Programs, quickMilliseconds, type EngineSettings } from './programs.js'
 import type { QueuedStep } from './queued-step.js';
 import type { Replier } from './replier.js';
 import { TensorStore } from './store.js';
-import type { StepRequest, TensorFacts } from './wire.js';
+import type { Reply, StepRequest, TensorFacts } from './wire.js';
 
 const haltingKinds = new Set<StepRequest['kind']>(['put', 'run', 'call', 'reserve', 'fill']);
 
@@ -25,6 +25,8 @@ export class Runner {
   /** Lanes in which a step failed. What follows it there must not run, however soon it came. */
   readonly halted = new Set<number>();
   readonly #programs: Programs;
+  /** The first step of the last cluster that failed, whose time includes the attempt. */
+  #replayedId: number | undefined;
 
   /** `wake` is called when `omitted` may have something overdue. */
   constructor(
@@ -72,6 +74,7 @@ export class Runner {
       cluster.record++;
     } catch {
       this.clusters.failed(match);
+      this.#replayedId = queue.peekFront()!.request.id;
       return this.#runAlone(queue.shift()!);
     }
 
@@ -164,7 +167,7 @@ export class Runner {
 
   #made(id: number, ids: readonly number[], tensors: readonly HostTensor[]): TensorFacts[] {
     const outputs = tensors.map((tensor, position) => this.#keep(ids[position]!, tensor));
-    this.replier.answer({ id, outputs });
+    this.#answerAlone({ id, outputs });
     return outputs;
   }
 
@@ -176,7 +179,11 @@ export class Runner {
 
   #fail({ id, lane, kind }: StepRequest, error: unknown): void {
     if (haltingKinds.has(kind)) this.halted.add(lane);
-    this.replier.answer({ id, error: publicError(error, console.error).toBody() });
+    this.#answerAlone({ id, error: publicError(error, console.error).toBody() });
+  }
+
+  #answerAlone(reply: Reply): void {
+    this.replier.answer(reply, undefined, reply.id === this.#replayedId ? () => 'failed' : undefined);
   }
 }
 

@@ -130,8 +130,8 @@ export interface Timing {
   end: number;
   /** How much of that went into compiling. */
   compiling: number;
-  /** The first step of a cluster has the time of all of it, and the others have none. */
-  cluster?: { ops: string[]; folded: number; omitted: number; isNew: boolean };
+  /** The first step of a cluster has the time of all of it, and the others have none. If it failed, they run alone. */
+  cluster?: { ops: string[]; folded: number; omitted: number; isNew: boolean } | 'failed';
 }
 
 /** A reply with nothing but an id is for a step that was dropped. */
