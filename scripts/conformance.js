@@ -5,6 +5,7 @@ import { stringifyJson } from '../dist/protocol/json-output.js';
 import { decodeTensor, encodeTensor } from '../dist/protocol/tensor-json.js';
 import { formatShape, sameShape } from '../dist/protocol/tensor.js';
 import { elementsOf } from '../dist/protocol/values.js';
+import { clusteredOps, padding, runRepeatedly } from './clustered.js';
 import { gpuOption, startGpuServer } from './gpu-server.js';
 import { caseCommand, readCase, readModelCase, selectedCases } from './onnx-cases.js';
 import { startServer } from './server-process.js';
@@ -20,6 +21,12 @@ const program = caseCommand('npm run conformance --')
     new Option('--mode <mode>', 'send a case as one op; import and call it; or also trace it and import the export')
       .choices(Object.keys(modes))
       .default('op'),
+  )
+  .addOption(
+    new Option('--clustered', 'repeat each op until it runs in a compiled cluster, if it can').conflicts([
+      'mode',
+      'url',
+    ]),
   )
   .option('--device <name>', 'run each case there, or on the CPU if that device cannot, and count both')
   .addOption(gpuOption('the provider for the server that it starts'))
@@ -67,6 +74,28 @@ async function lastResult(...commands) {
   } finally {
     await post(`/v1/sessions/${id}`, undefined, 'DELETE');
   }
+}
+
+async function runClustered(testCase, { inputs, outputs }) {
+  const { op, opset, attrs } = testCase;
+  const puts = inputs.flatMap((input, at) =>
+    input ? { type: 'put', name: `input${at}`, value: encodeTensor(input, 'base64') } : [],
+  );
+  const operands = inputs.map((input, at) => input && `input${at}`);
+  const names = outputs.map((output, at) => output && `output${at}`);
+  // A Slice joins only the cluster that makes its data.
+  const lead = op === 'Slice' ? [{ type: 'op', op: 'Identity', inputs: [operands[0]], outputs: ['data'] }] : [];
+  if (op === 'Slice') operands[0] = 'data';
+  const commands = [...lead, { type: 'op', op, inputs: operands, outputs: names, attrs, opset }, ...padding('one', 7)];
+  const { tensors, profile } = await runRepeatedly(post, {
+    device: options.device,
+    setup: [...puts, { type: 'put', name: 'one', value: 1 }],
+    commands,
+    outputs: names.filter(Boolean),
+    rounds: 15,
+  });
+  testCase.isClustered = clusteredOps(profile).includes(op);
+  return { outputs: names.map((name) => name && tensors.shift()) };
 }
 
 function runOp({ op, opset, attrs }, { inputs, outputs }) {
@@ -120,20 +149,21 @@ async function check(testCase, places) {
   return undefined;
 }
 
-const mode = modes[options.mode];
+const mode = options.clustered ? { read: readCase, run: runClustered } : modes[options.mode];
 const start = () => (options.gpu ? startGpuServer(options.gpu) : startServer([], { keepLogs: false }));
 const server = options.url ? undefined : await start();
 // Soft placement would take a device that does not exist for the CPU, so this asks without it.
 const put = { type: 'put', name: 'probe', value: 0, device: options.device };
 const [{ device }] = (await post('/v1/run', { commands: [put] }).catch(({ message }) => program.error(message)))
   .results;
-let passedThere = 0;
+let [passedThere, passedClustered] = [0, 0];
 const counts = { passed: 0, failed: 0, skipped: 0 };
 for (const { name, path } of selectedCases(program)) {
   const testCase = mode.read(path);
   const places = new Set();
   const problem = testCase.skipped ? undefined : await check(testCase, places);
   if (!problem && !testCase.skipped && (!options.device || places.has(device))) passedThere++;
+  if (!problem && testCase.isClustered) passedClustered++;
   if (problem) console.log(`FAIL ${name}: ${problem}`);
   counts[testCase.skipped ? 'skipped' : problem ? 'failed' : 'passed']++;
 }
@@ -142,6 +172,8 @@ await server?.stop();
 console.log(`conformance: ${counts.passed} passed, ${counts.failed} failed, ${counts.skipped} skipped`);
 if (options.device)
   console.log(`of those that passed, ${passedThere} ran on ${device} and ${counts.passed - passedThere} on the CPU`);
+if (options.clustered) console.log(`of those that passed, ${passedClustered} ran in a cluster`);
 // Every case that a list names is meant to run as a model.
 const isIncomplete = options.only && options.mode !== 'op' && counts.skipped > 0;
-process.exitCode = counts.failed > 0 || passedThere === 0 || isIncomplete ? 1 : 0;
+const isUnclustered = options.clustered && passedClustered === 0;
+process.exitCode = counts.failed > 0 || passedThere === 0 || isIncomplete || isUnclustered ? 1 : 0;

@@ -1,10 +1,11 @@
-/** Checks a GPU: runs the conformance cases on it, and times ResNet-50 there and on the CPU. */
+/** Checks a GPU: runs the conformance cases on it, times ResNet-50 there and on the CPU, and tries clustering. */
 import assert from 'node:assert/strict';
 import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { cpus } from 'node:os';
 import { fileURLToPath } from 'node:url';
 import { connect } from 'eagerd/client';
+import { compareClustering } from './clustered.js';
 import { caseCommand } from './onnx-cases.js';
 import { gpuOption, startGpuServer } from './gpu-server.js';
 
@@ -99,9 +100,16 @@ console.log(`  ${onGpu.milliseconds.toFixed(1)} ms on ${card ?? 'an adapter that
 console.log(`  ${onCpu.milliseconds.toFixed(1)} ms on ${cpus()[0]?.model}`);
 console.log(`  The scores differ by ${error.toExponential(1)} of the largest.`);
 
+const { on, off, error: clusteringError } = await compareClustering(server.url, 'GPU:0');
+console.log(`A recurrent layer of ${on.ops} eager ops, of which ${on.clusteredOps} ran in a cluster:`);
+console.log(`  ${on.milliseconds.toFixed(1)} ms with clustering, and ${off.milliseconds.toFixed(1)} ms without`);
+console.log(`  The results differ by ${clusteringError.toExponential(1)} of the largest.`);
+
 const conformance = [fileURLToPath(new URL('conformance.js', import.meta.url)), program.processedArgs[0]];
 const flags = ['--url', server.url, '--device', 'GPU:0', ...(only ? ['--only', only] : [])];
 const [status] = await once(spawn(process.execPath, [...conformance, ...flags], { stdio: 'inherit' }), 'exit');
 await server.stop();
 assert.ok(error < 1e-3, "The GPU's scores are not the CPU's.");
+assert.ok(on.clusteredOps > 0, 'No cluster ran on the GPU.');
+assert.ok(clusteringError < 1e-4, 'Clustering changed the results.');
 process.exitCode = status ?? 1;

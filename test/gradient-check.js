@@ -101,12 +101,12 @@ function unlessReshaped(error) {
   throw error;
 }
 
-async function checkOrder(url, subject, order, { random, samples, precision }) {
+async function checkOrder(url, subject, order, { random, samples, precision, compute }) {
   const { step, noise, tolerance, round } = precisions[precision];
   const [center] = await evaluate(url, subject, [subject.inputs]);
   const cotangents = center.map((output) => withData(output, random.tensor(output.shape).data.map(round)));
   const gradient = gradientOf(subject, cotangents, `tape ${order}`);
-  const [analytic] = await evaluate(url, gradient, [gradient.inputs]);
+  const [analytic] = compute ? [await compute(gradient)] : await evaluate(url, gradient, [gradient.inputs]);
 
   const problems = [];
   const probes = subject.sources.flatMap((name, position) => {
@@ -215,13 +215,13 @@ function subjectOf(url, { op, inputs, attrs, opset, outputs = 1, constant = [], 
 
 /**
  * Returns what is wrong, in first and second order, and how many derivatives were compared. It throws the server's
- * error when there is no gradient.
+ * error when there is no gradient. `compute` is another way to get the outputs of a gradient.
  */
-export async function checkGradients(url, options) {
+export async function checkGradients(url, { compute, ...options }) {
   const { subject, precision } = await subjectOf(url, options);
   if (subject.outputs.length === 0 || subject.sources.length === 0) return { problems: [], compared: 0 };
 
-  const settings = { random: randomSource(options.seed ?? 1), samples: options.samples ?? 6, precision };
+  const settings = { random: randomSource(options.seed ?? 1), samples: options.samples ?? 6, precision, compute };
   const first = await checkOrder(url, subject, 1, settings);
   if (first.problems.length > 0) return first;
   const second = await checkOrder(url, first.gradient, 2, { ...settings, samples: Math.ceil(settings.samples / 2) });

@@ -3,9 +3,12 @@ import { spawnSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import t from 'tap';
 import { explainProbe } from '../../dist/runtime/devices/find-gpus.js';
+import { compareClustering } from '../../scripts/clustered.js';
 import { lavapipe } from '../../scripts/gpu-server.js';
 import { cli } from '../../scripts/server-process.js';
 import { call, importModel, model, node, weight } from '../models.js';
+import { compareSeeds } from '../runtime/engine/equivalence.js';
+import { openProfiled } from '../runtime/engine/profiled.js';
 import {
   assign,
   cpu,
@@ -238,6 +241,37 @@ t.test('variables, shared ones too, and gradients', async (t) => {
   t.match(await first.last(op('Neg', ['s'], ['before'], { fetch: true })), { device: gpu, data: [-1, -2] });
   await second.run(assign('s', [3], 'append'), assign('s', [9], undefined, { indices: [0] }));
   t.match(await first.last(fetched('Neg', ['s'])), { device: gpu, data: [-9, -2, -3] });
+});
+
+t.test('a cluster keeps its results on the GPU, frees them, and recovers those that it left out', async (t) => {
+  const session = await openProfiled(t, server, { device: 'GPU:0' });
+  const resident = (await listed()).gpu.residentBytes;
+  const list = (index) => [
+    put('$x', tensor('float32', [1, 2])),
+    op('Neg', ['$x'], ['a']),
+    op('Mul', ['a', '$x'], ['b']),
+    op('Add', ['a', 'b'], ['c']),
+    op('Abs', ['c'], ['d'], { replace: true }),
+    op('Gather', ['d', index]),
+    release('a', 'b', 'c'),
+  ];
+  await session.untilClustered(list(0));
+  t.match(await session.profiled(list(2)), {
+    error: { index: 5, message: /out of range/ },
+    clusters: [{ omitted: 3 }],
+  });
+  t.match((await session.run(describe('d'))).results, [{ backingDevice: gpu }]);
+  t.strictSame((await Promise.all([...'abcd'].map(session.values))).flat(), [-1, -2, -1, -4, -2, -6, 2, 6]);
+  await session.close();
+  await eventually(async () => (await listed()).gpu.residentBytes <= resident);
+});
+
+t.test('clustering changes no value and no error', async (t) => {
+  const { on, off, error } = await compareClustering(server.url, 'GPU:0');
+  t.ok(error < 1e-5, `the results differ by ${error}`);
+  t.strictSame([on.clusteredOps, off.clusteredOps], [on.ops, 0]);
+  const { clusters } = await compareSeeds(t, server, [1, 2, 3], { device: 'GPU:0', softPlacement: true });
+  t.ok(clusters > 0);
 });
 
 t.test('a server whose GPU cannot be used does not start, and says what is missing', async (t) => {
