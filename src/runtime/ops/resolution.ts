@@ -1,6 +1,5 @@
 /** Checks one use of an operator against its signature, once for all uses with the same dtypes, attributes and outputs. */
 import { dtypes, type Dtype } from '../../protocol/dtypes.js';
-import { stringifyJson } from '../../protocol/json-output.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { readAttributes } from './attributes.js';
 import type { Attributes, Graph } from './graph.js';
@@ -100,11 +99,22 @@ function keyOf(
   let text = signature.name === 'Split' ? ` ${operands[1]?.shape?.join()}` : '';
   for (const name in attributes) {
     const value = attributes[name];
-    const isPlain = Array.isArray(value) ? value.length <= most.keyLength : typeof value !== 'object';
+    const isPlain = Array.isArray(value) ? value.length <= most.keyLength && value.every(isScalar) : isScalar(value);
     if (!isPlain || !Object.hasOwn(signature.attributes, name)) return undefined;
     if (signature.attributes[name]!.kind === 'tensor') return undefined;
-    text += ` ${name}=${typeof value === 'number' && value !== 0 ? value : stringifyJson(value)}`;
+    text += ` ${name}=${Array.isArray(value) ? `[${value.map(spell).join()}]` : spell(value)}`;
   }
   if (text === '') return code;
   return text.length > most.keyLength ? undefined : code + text;
+}
+
+function isScalar(value: unknown): boolean {
+  return typeof value !== 'object';
+}
+
+/** Unlike JSON, it tells every two scalars apart: 1e999 is refused where "Infinity" is not. */
+function spell(scalar: unknown): string {
+  if (typeof scalar === 'string') return JSON.stringify(scalar);
+  if (typeof scalar === 'bigint') return `${scalar}n`;
+  return Object.is(scalar, -0) ? '-0' : String(scalar);
 }

@@ -19,6 +19,10 @@ const groups = {
     [{ inputs: [[-1]], attrs: { alpha: 2 } }, [[-2]]],
     [{ inputs: [[-1]], attrs: { alpha: [2] } }, /must be a float32 number/],
   ],
+  Scaler: [
+    [{ inputs: [[1]], attrs: { scale: ['Infinity'], offset: [0] } }, [['Infinity']]],
+    ['{"inputs":[[1]],"attrs":{"scale":[1e999],"offset":[0]}}', /must be a float32 number/],
+  ],
   Div: [
     [{ inputs: [7, 2] }, [[3.5]]],
     [{ inputs: [tensor('int32', 7), 2] }, [[3]]],
