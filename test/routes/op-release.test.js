@@ -4,7 +4,6 @@ import { anyServer, dequeue, enqueue, op, put, queue, release, tensor } from '..
 
 const server = await anyServer(t);
 
-const namesIn = async (session) => (await session.describe()).names.sort();
 const asTwoCommands = ({ release: names, ...command }) => (names ? [command, release(...names)] : command);
 const outOfRange = (output, rest) => op('Gather', ['x', tensor('int64', 9)], [output], rest);
 const sync = { type: 'sync' };
@@ -35,7 +34,9 @@ async function namesAfter(lists, options, rewrite) {
   await session.run(put('x', [1, 2]), put('y', [3, 4]));
   for (const list of lists) await session.run(list.map(rewrite));
   await session.run(sync);
-  return namesIn(session);
+  const { names } = await session.describe();
+  await session.close();
+  return names.sort();
 }
 
 async function checkBothForms(t, lists, options, left) {
