@@ -9,6 +9,10 @@ const wide = [...floats, 'int32', 'int64'];
 const dtypes = [...numbers, 'bool', 'float16'];
 /** They all broadcast to the first. */
 const shapes = [[3, 3], [3, 3], [3], [3, 1], []];
+/** From this size on, an engine counts a buffer's users, shares it among views, and changes it in place. */
+const largeShape = [2048, 3, 3];
+/** Its name has no slash, so it is seen only through what is computed from it. */
+const tableOf = (prefix) => `table of ${prefix.slice(0, -1)}`;
 const words = (text) => text.split(' ');
 const broadcast = (...values) =>
   values
@@ -37,6 +41,8 @@ export function setupOf(prefix) {
     op('Neg', ['float32'], [`${prefix}state`]),
     variable(`${prefix}weights`, 'float32'),
     variable(`${prefix}total`, 'float32'),
+    op('Expand', ['float32', largeShape], [`$${prefix}rows`]),
+    variable(tableOf(prefix), `$${prefix}rows`),
   ];
 }
 
@@ -52,6 +58,7 @@ export function roundOf({ form, values, prefix, mayFail, mayDraw }) {
     ...[state, weights, total].map((name) => ({ name, dtype: 'float32', shape: [3, 3] })),
   ];
   let made = [];
+  const large = [];
   let count = 0;
 
   const chance = (probability) => form.next() < probability;
@@ -171,6 +178,22 @@ export function roundOf({ form, values, prefix, mayFail, mayDraw }) {
       if (chance(0.3)) emit('Dropout', [input, 0.5, true], input, attrs);
       else emit(form.pick(['RandomNormalLike', 'RandomUniformLike']), [input], input, attrs);
     },
+    function drawFromNothing() {
+      const attrs = { shape: [3, 3], ...(!mayDraw && { seed: form.integer(1, 9) }) };
+      emit(form.pick(['RandomNormal', 'RandomUniform']), [], { dtype: 'float32', shape: [3, 3] }, attrs);
+    },
+    function largeValues() {
+      const like = { dtype: 'float32', shape: [3, 3] };
+      let name = tableOf(prefix);
+      for (let left = form.integer(1, 4); left > 0; left--) {
+        const [kind, ...others] = form.pick([['Identity'], ['Neg'], ['Reshape', largeShape], ['Add', 'float32']]);
+        commands.push(op(kind, [name, ...others], [(name = nextName())], { replace: true }));
+        large.push(name);
+      }
+      emit('ReduceMax', [name, [0]], like, { keepdims: 0 });
+      const row = fresh('float32', [1, 3, 3]).name;
+      if (chance(0.5)) commands.push(assign(tableOf(prefix), row, undefined, { indices: [values.integer(0, 9)] }));
+    },
     function assignment() {
       commands.push(assign(total, square(['float32']).name, form.pick(['set', 'add', 'sub'])));
     },
@@ -212,5 +235,5 @@ export function roundOf({ form, values, prefix, mayFail, mayDraw }) {
 
   for (let left = form.integer(6, 24); left > 0; left--) form.pick(moves)();
   const unwanted = made.filter(() => chance(0.6)).map(({ name }) => name);
-  return [...commands, release(...unwanted)];
+  return [...commands, release(...unwanted, ...large)];
 }
