@@ -1674,6 +1674,10 @@ components:
               type: integer
               minimum: 0
               description: Those of them that found it compiled.
+            clusterReplays:
+              type: integer
+              minimum: 0
+              description: Runs of a cluster that failed, and whose ops then ran alone.
             compilations:
               type: integer
               minimum: 0
@@ -1688,6 +1692,7 @@ components:
             - clusteredOps
             - clusters
             - clusterCacheHits
+            - clusterReplays
             - compilations
             - droppedEvents
       required:
