@@ -45,8 +45,10 @@ async function observe(server, seed, given) {
     ];
     const { error, results } = await session.run(commands.map((command) => ({ ...command, executor: name })));
     if (error && !mayFail && round < 19) throw new Error(`The program of seed ${seed} is wrong: ${error.message}`);
-    if (error && isAsync) await session.run({ type: 'executor.clear', executor: name });
-    return { error, count: results.length, read: results.filter((result) => result?.data) };
+    // A command that is refused ends the list before its sync, while earlier ones may still fail.
+    const halt = error && isAsync ? (await session.run({ type: 'sync', executor: name })).error : undefined;
+    if (halt) await session.run({ type: 'executor.clear', executor: name });
+    return { error, halt, count: results.length, read: results.filter((result) => result?.data) };
   }
   async function survivors() {
     const names = (await session.describe()).names.filter((name) => name.includes('/')).sort();
