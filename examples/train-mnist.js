@@ -142,7 +142,8 @@ async function countCorrect(session, model, data) {
 
 const url = positionals[0] ?? (process.env.EAGERD_URL || 'http://127.0.0.1:8080');
 const started = performance.now();
-const session = await connect(url, { token: process.env.EAGERD_TOKEN || undefined, seed: 1 });
+// Clusters may round differently, and a resumed run is to end with the same bits.
+const session = await connect(url, { token: process.env.EAGERD_TOKEN || undefined, seed: 1, clustering: false });
 try {
   const [training, test] = [upload(session, 'train'), upload(session, 't10k')];
   const model = session.scope(createModel);
