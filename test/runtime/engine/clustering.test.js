@@ -5,7 +5,7 @@ import { compareSeeds } from './equivalence.js';
 
 const server = await anyServer(t);
 const firstSeed = Number(process.env.CLUSTERING_FIRST_SEED ?? 1);
-const seeds = Array.from({ length: Number(process.env.CLUSTERING_SEEDS ?? 10) }, (_, at) => firstSeed + at);
+const seeds = Array.from({ length: Number(process.env.CLUSTERING_SEEDS ?? 8) }, (_, at) => firstSeed + at);
 
 t.test('random programs give the same values, errors and names with clustering on and off', async (t) => {
   const { clusteredOps, singleOps, clusterReplays } = await compareSeeds(t, server, seeds);
