@@ -8,7 +8,12 @@ import { anyServer, briefProgramFlags } from './support.js';
 
 const root = new URL('..', import.meta.url);
 const page = (path) => readFileSync(new URL(path, root), 'utf8');
-const pages = ['README.md', ...readdirSync(new URL('docs', root)).map((name) => `docs/${name}`)];
+const pages = [
+  'README.md',
+  ...readdirSync(new URL('docs', root))
+    .filter((name) => name.endsWith('.md'))
+    .map((name) => `docs/${name}`),
+];
 
 t.test('the manual names every command, code, reason and flag', async (t) => {
   for (const [path, words] of [

@@ -21,7 +21,7 @@ export async function serve(config: Config): Promise<void> {
   keepFreedBuffers();
   keepCommandsYoung();
   // The heap is small, and V8 counts buffers towards its growth, so by default each upload costs a full collection.
-  setFlagsFromString('--heap-growing-percent=300');
+  setFlagsFromString('--heap-growing-percent=80');
   const log = createLog(logLevel);
   if (dataDir !== undefined) {
     await mkdir(dataDir, { recursive: true }).catch(({ message }: Error) => {

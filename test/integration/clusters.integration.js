@@ -7,7 +7,7 @@ const server = await serve(t, [...oneEngine, '--op-timeout', '3']);
 
 t.test('the cache drops the cluster that was used least recently', async (t) => {
   const session = await openProfiled(t, server, { constantFolding: true });
-  // Its folded constants make each of these count for nearly 4 MiB, of the cache's 64.
+  // Its folded constants make each of these count for nearly 4 MiB, of the cache's 32.
   const heavy = (number) => [
     op('ConstantOfShape', [[4096 - number]], ['$x']),
     Array.from({ length: 110 }, () => op('Neg', ['$x'], ['$x'], { replace: true })),

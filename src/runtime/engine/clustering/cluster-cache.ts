@@ -12,7 +12,7 @@ import { Stretch, type Surroundings } from './stretch.js';
 
 /** Measured, in microseconds: what compiling costs, and what a cluster then saves on each op. */
 const price = { model: 500, node: 60, saved: 12 };
-const bytes = { candidates: 8 * 2 ** 20, clusters: 64 * 2 ** 20, member: 256, node: 4096 };
+const bytes = { candidates: 8 * 2 ** 20, clusters: 32 * 2 ** 20, member: 256, node: 4096 };
 /** A cluster that fails more often than not only doubles the work. */
 const worstRecord = -2;
 
