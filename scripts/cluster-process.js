@@ -31,10 +31,11 @@ export async function freePort() {
  *
  * - `flags` is a list, or a function from a task to one.
  * - `env`, `keepLogs` and `nodeFlags` are as for `startServer`.
+ * - `token` is one that the tasks accept, if it is in neither `flags` nor `env`.
  * - `unstarted` lists the positions of tasks that wait for their `start()`.
  * - With `watched`, the description is in `file`, and `rewrite(description)` replaces it.
  */
-export async function startCluster(jobs, { flags = [], watched = false, unstarted = [], ...options } = {}) {
+export async function startCluster(jobs, { flags = [], watched = false, unstarted = [], token, ...options } = {}) {
   const tasks = [];
   const description = {};
   for (const [job, count] of Object.entries(jobs)) {
@@ -76,8 +77,10 @@ export async function startCluster(jobs, { flags = [], watched = false, unstarte
 
   async function meet(task, others) {
     const given = flagsOf(task);
-    const token = given.includes('--token') ? given[given.indexOf('--token') + 1] : options.env?.EAGERD_TOKEN;
-    const headers = token ? { authorization: `Bearer ${token}` } : {};
+    const secret = given.includes('--token')
+      ? given[given.indexOf('--token') + 1]
+      : (token ?? options.env?.EAGERD_TOKEN);
+    const headers = secret ? { authorization: `Bearer ${secret}` } : {};
     for (const deadline = Date.now() + 20_000; Date.now() < deadline; await sleep(20)) {
       const seen = await (await fetch(`${task.url}/v1/devices`, { headers })).json();
       if (others.every(({ name }) => seen.tasks.some((other) => other.name === name && other.available))) return;

@@ -28,7 +28,7 @@ export async function startServer(flags = [], { env = {}, keepLogs = true, nodeF
   });
 
   return {
-    url: `http://127.0.0.1:${port}`,
+    url: `${flags.includes('--tls-cert') ? 'https' : 'http'}://127.0.0.1:${port}`,
     port,
     pid: child.pid,
     logs,

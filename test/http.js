@@ -1,8 +1,10 @@
-import { request } from 'node:http';
+import { request as plainRequest } from 'node:http';
+import { request as tlsRequest } from 'node:https';
 import { buffer } from 'node:stream/consumers';
 
 /** The tests make tens of thousands of requests, and with `fetch` that would take a third of their time. */
 export async function send(url, { method, headers, body, signal }) {
+  const request = url.startsWith('https') ? tlsRequest : plainRequest;
   const length = body === undefined ? {} : { 'content-length': Buffer.byteLength(body) };
   const response = await new Promise((resolve, reject) =>
     request(url, { method, headers: { ...length, ...headers }, signal }, resolve)

@@ -72,12 +72,13 @@ export async function serve(t, flags = [], { token, env, nodeFlags = briefFlags 
   return callerOf(t, server, token);
 }
 
-/** The same for `startCluster`, whose tasks become callers. `token` is given to all of them. */
-export async function serveCluster(t, jobs, { token, env, ...options } = {}) {
+/** The same for `startCluster`, whose tasks become callers. `token` is given to all of them, or else `tokensFile`, which has it. */
+export async function serveCluster(t, jobs, { token, tokensFile, env, ...options } = {}) {
   const cluster = await startCluster(jobs, {
     ...options,
     nodeFlags: briefFlags,
-    env: { ...env, ...(token && { EAGERD_TOKEN: token }) },
+    token,
+    env: { ...env, ...(tokensFile ? { EAGERD_TOKENS_FILE: tokensFile } : token && { EAGERD_TOKEN: token }) },
   });
   t.teardown(async () => {
     await cluster.stop();
@@ -102,7 +103,7 @@ export async function anyServer(t) {
 }
 
 /** It is removed when the process ends, and so after the servers that use it. */
-function scratchFolder() {
+export function scratchFolder() {
   const folder = mkdtempSync(join(tmpdir(), 'eagerd-test-'));
   process.once('exit', () => rmSync(folder, { recursive: true, force: true }));
   return folder;
@@ -140,7 +141,7 @@ export function callerOf(t, server, token) {
       values: async (name) => run(read(name)).then(({ error, results }) => error ?? results[0].data),
       describe: () => call('GET', path),
       close: () => call('DELETE', path),
-      stream: () => openStream(t, `ws://127.0.0.1:${server.port}${path}/stream`, { headers: authorization }),
+      stream: () => openStream(t, `${server.url}${path}/stream`, { headers: authorization }),
     };
   }
 

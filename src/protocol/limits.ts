@@ -53,6 +53,7 @@ export const maximumQueueCapacity = 2 ** 24;
 /** What an element of a queue, or a tensor that was sent, is charged besides its values. */
 export const elementOverhead = 256;
 
+export const maximumTenants = 256;
 export const maximumTasks = 1024;
 /** How many of one session's executors may have work on one other task at a time. */
 export const maximumStreamsToTask = 256;

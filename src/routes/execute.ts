@@ -68,6 +68,6 @@ export async function executeSessionless(
   }
 }
 
-export function sessionOf({ tenant, request }: Pick<Call, 'tenant' | 'request'>): Session {
-  return tenant.session(request.params.id!);
+export function sessionOf({ request }: Pick<Call, 'request'>): Session {
+  return request.tenant.session(request.params.id!);
 }

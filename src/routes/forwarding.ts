@@ -5,15 +5,13 @@ import { PassThrough } from 'node:stream';
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import { originOf, taskHeader } from '../protocol/cluster.js';
 import { EagerError, quote } from '../protocol/errors.js';
-import type { Cluster } from '../runtime/cluster/cluster.js';
 import { search } from '../runtime/cluster/homes.js';
 import { unavailable, type Peer } from '../runtime/cluster/peer.js';
-import type { Tenant } from '../runtime/tenant.js';
 import { requestEnded } from './execute.js';
 import type { Call } from './route.js';
 import { Tunnel } from './tunnel.js';
 
-/** The caller's Host, Origin and token have been checked here, and the task's own credentials go in their place. */
+/** The caller's Host, Origin and token have been checked here, and the tenant's own credentials go in their place. */
 const passedOn = /^(accept(-encoding)?|content-(type|length|encoding)|transfer-encoding|if-none-match)$/;
 const passedOnUpgrading = /^(upgrade|connection|sec-websocket-(key|version|protocol))$/;
 const passedBack = /^(?!(connection|keep-alive|transfer-encoding)$)/;
@@ -22,8 +20,7 @@ const pick = (headers: IncomingHttpHeaders, names: RegExp): IncomingHttpHeaders 
   Object.fromEntries(Object.entries(headers).filter(([name]) => names.test(name)));
 
 /** Call it after the checks of access have been added, and before the routes are. */
-export function mountForwarding(app: FastifyInstance, tenant: Tenant): void {
-  const { cluster } = tenant;
+export function mountForwarding(app: FastifyInstance): void {
   const tunnels = new Set<Tunnel>();
   /** What a caller sent after its request for an upgrade, without waiting for the answer. */
   const earlyBytes = new WeakMap<IncomingMessage, Buffer>();
@@ -55,15 +52,15 @@ export function mountForwarding(app: FastifyInstance, tenant: Tenant): void {
   }
 
   app.addHook('onRequest', (request, reply, done) => {
-    const peer = destinationOf(request as Call['request'], cluster);
+    const peer = destinationOf(request as Call['request']);
     if (peer) forward(peer, request, reply).catch(done);
     else done();
   });
   app.addHook('onRequest', (request, reply, done) => {
     const { onHomeOf: kind } = request.routeOptions.config;
     const { name } = request.params as { name: string };
-    if (!kind || taskHeader in request.headers || tenant[kind].find(name)) return done();
-    search(cluster, kind, name)
+    if (!kind || taskHeader in request.headers || request.tenant[kind].find(name)) return done();
+    search(request.tenant.cluster, kind, name)
       .then(({ peer, doubt }) => (peer ? forward(peer, request, reply) : done(doubt)))
       .catch(done);
   });
@@ -74,9 +71,11 @@ export function mountForwarding(app: FastifyInstance, tenant: Tenant): void {
 }
 
 /** The request only chooses among the tasks that the operator has listed. */
-function destinationOf({ routeOptions, params, headers }: Call['request'], cluster: Cluster): Peer | undefined {
+function destinationOf({ routeOptions, params, headers, tenant }: Call['request']): Peer | undefined {
   const { url, config } = routeOptions;
-  const task = config.onChief ? cluster.chief : url?.startsWith('/v1/sessions/:id') && originOf(params.id!)?.task;
+  if (!config.onChief && !url?.startsWith('/v1/sessions/:id')) return undefined;
+  const { cluster } = tenant;
+  const task = config.onChief ? cluster.chief : originOf(params.id!)?.task;
   if (!task || task === cluster.name) return undefined;
   if (taskHeader in headers) {
     if (!config.onChief) return undefined;

@@ -1,12 +1,11 @@
 import { z } from 'zod';
 import { EagerError } from '../protocol/errors.js';
-import type { Tenant } from '../runtime/tenant.js';
-import type { Route } from './route.js';
+import type { Route, ServerState } from './route.js';
 
 const healthy = z.object({ status: z.literal('ok') }).meta({ id: 'Health' });
 
-export function checkReady(tenant: Tenant): void {
-  if (!tenant.engines.ready) throw new EagerError('UNAVAILABLE', 'No engine has started yet.');
+export function checkReady(server: ServerState): void {
+  if (!server.ready) throw new EagerError('UNAVAILABLE', 'Engines are failing to start.');
 }
 
 export const healthRoutes: Route[] = [
@@ -26,8 +25,8 @@ export const healthRoutes: Route[] = [
     summary: 'Answers 200 once ops can run',
     open: true,
     replies: { 200: healthy },
-    handle({ tenant }) {
-      checkReady(tenant);
+    handle({ server }) {
+      checkReady(server);
       return { status: 'ok' };
     },
   },

@@ -3,14 +3,13 @@ import type { FastifyInstance } from 'fastify';
 import { invalid } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
 import { readWholeFrames } from '../protocol/whole-frames.js';
-import type { Tenant } from '../runtime/tenant.js';
 import { clusterRoutes } from './cluster.js';
 import { sessionOf } from './execute.js';
 import { functionRoutes } from './functions.js';
 import { healthRoutes } from './health.js';
 import { inferenceRoutes } from './inference.js';
 import { queueRoutes } from './queues.js';
-import type { Call, Route } from './route.js';
+import type { Call, Route, ServerState } from './route.js';
 import { sessionlessRoutes } from './sessionless.js';
 import { sessionRoutes } from './sessions.js';
 import { Stream } from './stream.js';
@@ -31,7 +30,7 @@ export const routes: readonly Route[] = [
 ];
 export const streamPath = '/v1/sessions/:id/stream';
 
-export function mountRoutes(app: FastifyInstance, tenant: Tenant): void {
+export function mountRoutes(app: FastifyInstance, server: ServerState): void {
   for (const route of routes) {
     app.route({
       method: route.method,
@@ -39,7 +38,7 @@ export function mountRoutes(app: FastifyInstance, tenant: Tenant): void {
       config: { takes: route.takes, onChief: route.onChief, onHomeOf: route.onHomeOf },
       logLevel: (route.open ?? route.quiet) && 'warn',
       async handler(request: Call['request'], reply) {
-        const answer = await route.handle({ tenant, request, reply });
+        const answer = await route.handle({ server, tenant: request.tenant, request, reply });
         if (answer instanceof Readable || answer instanceof Uint8Array) return answer;
         return reply.type('application/json').send(stringifyJson(answer));
       },
@@ -51,7 +50,7 @@ export function mountRoutes(app: FastifyInstance, tenant: Tenant): void {
     url: streamPath,
     // An unknown session is refused before the upgrade, while there is still a status to say it with.
     preHandler(request: Call['request'], _, done) {
-      sessionOf({ tenant, request });
+      sessionOf({ request });
       done();
     },
     handler() {
@@ -60,8 +59,9 @@ export function mountRoutes(app: FastifyInstance, tenant: Tenant): void {
     wsHandler(socket, request) {
       // A peer that vanished would otherwise keep its session for ever.
       request.raw.socket.setKeepAlive(true, keepAliveMilliseconds);
-      readWholeFrames(request.raw.socket, tenant.limits.jsonBytes + tenant.limits.uploadBytes);
-      new Stream(socket, sessionOf({ tenant, request }));
+      const { jsonBytes, uploadBytes } = request.tenant.limits;
+      readWholeFrames(request.raw.socket, jsonBytes + uploadBytes);
+      new Stream(socket, sessionOf({ request }));
       request.log.info('stream opened');
     },
   });

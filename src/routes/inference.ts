@@ -180,8 +180,8 @@ export const inferenceRoutes: Route[] = [
     operationId: 'checkServerReady',
     summary: 'Answers 200 once functions can run',
     replies: { 200: ready },
-    handle({ tenant }) {
-      checkReady(tenant);
+    handle({ server }) {
+      checkReady(server);
       return { ready: true };
     },
   },

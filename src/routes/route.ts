@@ -8,10 +8,23 @@ declare module 'fastify' {
     takes?: Route['takes'];
     onChief?: Route['onChief'];
     onHomeOf?: Route['onHomeOf'];
+    /** Whether people open it in a browser. */
+    isPage?: boolean;
+  }
+
+  interface FastifyRequest {
+    /** Whose token it came with. An open route has none. */
+    tenant: Tenant;
   }
 }
 
+/** What a route may know of the server as a whole. */
+export interface ServerState {
+  readonly ready: boolean;
+}
+
 export interface Call {
+  server: ServerState;
   tenant: Tenant;
   request: FastifyRequest<{ Params: Record<string, string>; Body: Buffer | undefined }>;
   reply: FastifyReply;

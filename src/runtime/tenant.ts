@@ -24,6 +24,7 @@ import { Session, type Surroundings } from './session.js';
 import { SharedVariables } from './variables/shared.js';
 
 export interface TenantOptions {
+  name: string;
   cluster: Cluster;
   files: Files;
   functionFiles: FunctionFiles | undefined;
@@ -98,6 +99,10 @@ export class Tenant implements Surroundings {
     );
   }
 
+  get name(): string {
+    return this.options.name;
+  }
+
   get limits(): Limits {
     return this.options.limits;
   }
@@ -113,12 +118,6 @@ export class Tenant implements Surroundings {
   incarnationOf({ name }: Pick<Place, 'name'>): string {
     const { deaths } = this.#gpus.find((gpu) => gpu.name === name)?.engines ?? this.engines;
     return `${this.cluster.incarnation}-${deaths}`;
-  }
-
-  /** Resolves once ops can run and the stored functions are served. */
-  async start(): Promise<void> {
-    await this.engines.start();
-    await this.functions.start();
   }
 
   describeDevices(): DeviceDescription[] {

@@ -1,25 +1,42 @@
-/** Who may reach the server: holders of the token, and no web page that was not invited. */
-import { createHash, timingSafeEqual } from 'node:crypto';
+/** Who may reach the server: holders of a token, and no web page that was not invited. */
+import { lookup } from 'node:dns/promises';
 import type { IncomingHttpHeaders } from 'node:http';
-import { isIP } from 'node:net';
+import { BlockList, isIP, isIPv6 } from 'node:net';
 import { EagerError, quote } from '../protocol/errors.js';
 import { tokenProtocolPrefix } from '../protocol/frames.js';
+import type { Tenant } from '../runtime/tenant.js';
 import type { Config } from './config.js';
 import type { Membership } from './membership.js';
+import { settingOf } from './settings-file.js';
+import type { Tenants } from './tenants.js';
 
-const digest = (text: string): Buffer => createHash('sha256').update(text).digest();
 const denied = (message: string): EagerError => new EagerError('PERMISSION_DENIED', message);
 const parseUrl = (text: string): URL | undefined => (URL.canParse(text) ? new URL(text) : undefined);
 
-export class Access {
-  readonly #tokenDigest: Buffer | undefined;
+const loopback = new BlockList();
+loopback.addSubnet('127.0.0.0', 8);
+loopback.addAddress('::1', 'ipv6');
 
+function isLoopback(address: string): boolean {
+  return address === 'localhost' || loopback.check(address, isIPv6(address) ? 'ipv6' : 'ipv4');
+}
+
+/** Stops a start that would let anyone on the network run ops. */
+export async function checkExposure({ host, token, tokensFile, allowAnonymous }: Config): Promise<void> {
+  if ((token ?? tokensFile) !== undefined || allowAnonymous) return;
+  const addresses = await settingOf('--host', () => lookup(host, { all: true }));
+  if (addresses.every(({ address }) => isLoopback(address))) return;
+  throw new Error(
+    `--host ${host} is open to other machines, and there is no token. Give --token or --tokens-file, or else --allow-anonymous on.`,
+  );
+}
+
+export class Access {
   constructor(
     private readonly config: Config,
     private readonly membership: Pick<Membership, 'hostName'>,
-  ) {
-    this.#tokenDigest = config.token === undefined ? undefined : digest(config.token);
-  }
+    private readonly tenants: Tenants,
+  ) {}
 
   allowsOrigin(origin: string | undefined): boolean {
     return origin !== undefined && this.config.allowOrigin.some((allowed) => allowed === '*' || allowed === origin);
@@ -39,7 +56,7 @@ export class Access {
    */
   checkHost({ host }: IncomingHttpHeaders): void {
     const { allowHost, host: listening } = this.config;
-    if (host === undefined || (this.#tokenDigest && allowHost.length === 0 && !isLoopback(listening))) return;
+    if (host === undefined || (!this.tenants.anonymous && allowHost.length === 0 && !isLoopback(listening))) return;
     const name = parseUrl(`http://${host}`)?.hostname ?? host;
     if (name === 'localhost' || name === listening || isIP(name.replace(/^\[|\]$/g, ''))) return;
     if (name === this.membership.hostName) return;
@@ -47,22 +64,26 @@ export class Access {
     throw denied(`This server does not answer to the name ${quote(name)}. Allow it with --allow-host.`);
   }
 
-  checkToken(headers: IncomingHttpHeaders): void {
-    if (!this.#tokenDigest) return;
-    const given = tokenIn(headers);
-    if (given !== undefined && timingSafeEqual(digest(given), this.#tokenDigest)) return;
+  /** `takesPassword` is for pages, since a browser sends a password that it has been given with whatever a site asks for. */
+  tenantOf(headers: IncomingHttpHeaders, takesPassword: boolean): Tenant {
+    const { tenants } = this;
+    if (tenants.anonymous) return tenants.anonymous;
+    const given = tokenIn(headers) ?? (takesPassword ? passwordIn(headers) : undefined);
+    const tenant = given === undefined ? undefined : tenants.holderOf(given);
+    if (tenant) return tenant;
     const problem = given === undefined ? 'This server needs a token' : 'The token is wrong';
     throw new EagerError('UNAUTHENTICATED', `${problem}. Send it as "Authorization: Bearer TOKEN".`);
   }
 }
 
-function isLoopback(address: string): boolean {
-  return address === 'localhost' || address === '::1' || address.startsWith('127.');
-}
-
 /** A browser cannot give a WebSocket headers, so there the token travels as a subprotocol. */
 function tokenIn({ authorization, 'sec-websocket-protocol': protocols }: IncomingHttpHeaders): string | undefined {
-  if (authorization !== undefined) return /^Bearer +(\S+)$/i.exec(authorization)?.[1];
   const offered = protocols?.split(/, */).find((protocol) => protocol.startsWith(tokenProtocolPrefix));
-  return offered && Buffer.from(offered.slice(tokenProtocolPrefix.length), 'base64url').toString();
+  const decoded = offered && Buffer.from(offered.slice(tokenProtocolPrefix.length), 'base64url').toString();
+  return /^Bearer +(\S+)$/i.exec(authorization ?? '')?.[1] ?? decoded;
+}
+
+function passwordIn({ authorization = '' }: IncomingHttpHeaders): string | undefined {
+  const encoded = /^Basic +(\S+)$/i.exec(authorization)?.[1];
+  return encoded && /:(.*)/s.exec(Buffer.from(encoded, 'base64').toString())?.[1];
 }

@@ -11,12 +11,21 @@ import { batchingHeader } from '../protocol/served.js';
 import { binaryTypes, raw } from '../routes/downloads.js';
 import { mountForwarding } from '../routes/forwarding.js';
 import { mountRoutes, routes } from '../routes/index.js';
-import type { Tenant } from '../runtime/tenant.js';
 import { Access } from './access.js';
 import type { Config } from './config.js';
 import { mountDocs } from './docs.js';
 import { sendError, unknownRoute } from './error-replies.js';
 import type { Membership } from './membership.js';
+import type { Tenants } from './tenants.js';
+import type { Tls } from './tls.js';
+
+export interface AppSetup {
+  config: Config;
+  membership: Membership;
+  tenants: Tenants;
+  tls: Tls | undefined;
+  log: FastifyBaseLogger;
+}
 
 /**
  * Java's HttpClient offers `Upgrade: h2c` on every plain request. Node would hand such a request to the WebSocket
@@ -40,15 +49,11 @@ function noSchemas(): never {
 
 const openPaths = new Set(routes.filter(({ open }) => open).map(({ path }) => path));
 
-export async function buildApp(
-  config: Config,
-  membership: Membership,
-  tenant: Tenant,
-  log: FastifyBaseLogger,
-): Promise<FastifyInstance> {
+export async function buildApp({ config, membership, tenants, tls, log }: AppSetup): Promise<FastifyInstance> {
+  const http = { IncomingMessage: Request };
   const app = Fastify({
     loggerInstance: log,
-    http: { IncomingMessage: Request },
+    ...(tls ? { https: { ...http, ...tls.identity } } : { http }),
     genReqId: ({ headers }) => /^[\w.:-]{1,128}$/.exec(String(headers['x-request-id'] ?? ''))?.[0] ?? randomUUID(),
     childLoggerFactory: (logger, bindings, options, { url }) =>
       logger.child({ ...bindings, session: /^\/v1\/sessions\/([\w.-]{1,128})/.exec(url ?? '')?.[1] }, options),
@@ -93,9 +98,9 @@ export async function buildApp(
     // `ws` closes the socket itself, with a code that says why.
     errorHandler: (error, _, request) => request.log.info({ cause: error.message }, 'stream failed'),
   });
-  await guard(app, new Access(config, membership));
-  if (membership.isClustered) mountForwarding(app, tenant);
-  mountRoutes(app, tenant);
+  await guard(app, new Access(config, membership, tenants));
+  if (membership.isClustered) mountForwarding(app);
+  mountRoutes(app, tenants);
   mountDocs(app);
   return app;
 }
@@ -113,8 +118,10 @@ async function guard(app: FastifyInstance, access: Access): Promise<void> {
     methods: ['GET', 'POST', 'PUT', 'DELETE'],
     exposedHeaders: ['eagerd-dtype', 'eagerd-shape', 'etag', batchingHeader, 'x-request-id', jsonLengthHeader],
   });
-  app.addHook('onRequest', ({ headers, routeOptions }, _, done) => {
-    if (!openPaths.has(routeOptions.url ?? '')) access.checkToken(headers);
+  app.decorateRequest('tenant');
+  app.addHook('onRequest', (request, _, done) => {
+    const { url = '', config } = request.routeOptions;
+    if (!openPaths.has(url)) request.tenant = access.tenantOf(request.headers, config.isPage ?? false);
     done();
   });
 }

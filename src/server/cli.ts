@@ -9,8 +9,9 @@ const serveCommand = program
   .command('serve')
   .description('Serve ONNX operators over REST and WebSocket')
   .action(async (values: Record<string, unknown>) => {
-    const { serve } = await import('./serve.js');
-    await serve(configFrom(values)).catch((error: Error) => program.error(`error: ${error.message}`));
+    await import('./serve.js')
+      .then(({ serve }) => serve(configFrom(values)))
+      .catch((error: Error) => program.error(`error: ${error.message}`));
   });
 for (const option of serveOptions) serveCommand.addOption(option);
 

@@ -12,6 +12,11 @@ export interface Config {
   bucket: string[];
   blockCacheBytes: number;
   token?: string;
+  tokensFile?: string;
+  allowAnonymous: boolean;
+  tlsCert?: string;
+  tlsKey?: string;
+  tlsCa?: string;
   allowOrigin: string[];
   allowHost: string[];
   cluster?: string;
@@ -33,7 +38,7 @@ export interface Config {
 }
 
 /** A message's length is a uint32 on an engine's pipe, and a WebSocket frame's an int32 in `ws`. */
-const limitFlags: Record<keyof Limits, [description: string, most: number]> = {
+export const limitFlags: Record<keyof Limits, [description: string, most: number]> = {
   jsonBytes: ['the longest JSON body or message', 2 ** 28],
   uploadBytes: ["the largest tensor upload or binary frame's payload", 2 ** 31],
   tensorBytes: ['the largest tensor', 2 ** 32 - 1],
@@ -74,10 +79,21 @@ function word(text: string): string {
   throw new InvalidArgumentError('It must be one or more printable ASCII characters, with no spaces.');
 }
 
-/** An empty path would stand for the working directory, and open that to callers. */
-function folder(text: string): string {
-  if (text.trim()) return text;
-  throw new InvalidArgumentError('It must be the path of a folder.');
+/** An empty path would stand for the working directory, or switch a safeguard off. */
+function pathOf(kind: 'file' | 'folder'): (text: string) => string {
+  return (text) => {
+    if (text.trim()) return text;
+    throw new InvalidArgumentError(`It must be the path of a ${kind}.`);
+  };
+}
+
+/** Commander's own message would quote the value. */
+function secret(flag: string, text: unknown): string | undefined {
+  try {
+    return text === undefined ? undefined : word(text as string);
+  } catch (cause) {
+    throw new Error(`${flag} (${variableOf(flag.slice(2))}) is invalid. ${(cause as Error).message}`, { cause });
+  }
 }
 
 /** A StatefulSet's pod is named after its ordinal. */
@@ -127,7 +143,11 @@ function listOf(parse: (text: string) => string): (text: string, earlier: string
 
 function option(flags: string, description: string): Option {
   const made = new Option(flags, description);
-  return made.env(`EAGERD_${made.name().toUpperCase().replaceAll('-', '_')}`);
+  return made.env(variableOf(made.name()));
+}
+
+function variableOf(name: string): string {
+  return `EAGERD_${name.toUpperCase().replaceAll('-', '_')}`;
 }
 
 const limitOptions = Object.entries(limitFlags).map(([key, [description, most]]) => ({
@@ -141,7 +161,7 @@ export const serveOptions: readonly Option[] = [
   option('--port <port>', 'the port to listen on; 0 takes a free one').argParser(wholeNumber(0, 65_535)).default(8080),
   option('--host <address>', 'the address to listen on').argParser(word).default('127.0.0.1'),
   option('--data-dir <folder>', 'the folder for served functions, and for the files that commands name').argParser(
-    folder,
+    pathOf('folder'),
   ),
   option('--bucket <uris>', 'the buckets that commands may name, as in s3://name or gs://name/folder')
     .argParser(pathsOf(bucket))
@@ -149,7 +169,18 @@ export const serveOptions: readonly Option[] = [
   option('--block-cache-bytes <bytes>', 'the bytes of remote files that are kept in memory; 0 keeps none')
     .argParser(wholeNumber(0, Number.MAX_SAFE_INTEGER))
     .default(defaultCacheBytes),
-  option('--token <secret>', 'the bearer token that every route but the health checks asks for').argParser(word),
+  option('--token <secret>', 'the bearer token that every route but the health checks asks for'),
+  option('--tokens-file <path>', 'a JSON file that lists tenants, each with its tokens and buckets')
+    .argParser(pathOf('file'))
+    .conflicts(['token', 'bucket']),
+  option('--allow-anonymous <on|off>', 'whether to listen beyond loopback with no token')
+    .argParser(onOrOff)
+    .default(false, 'off'),
+  option('--tls-cert <path>', 'the certificate and its chain, in PEM; it switches TLS on, between tasks too').argParser(
+    pathOf('file'),
+  ),
+  option('--tls-key <path>', "the certificate's private key, in PEM").argParser(pathOf('file')),
+  option('--tls-ca <path>', "the authorities for other tasks' certificates, in PEM").argParser(pathOf('file')),
   option('--allow-origin <origins>', 'web origins that may call the server')
     .argParser(listOf(origin))
     .default([], 'none'),
@@ -194,5 +225,5 @@ export const serveOptions: readonly Option[] = [
 
 export function configFrom(values: Record<string, unknown>): Config {
   const limits = Object.fromEntries(limitOptions.map(({ key, option }) => [key, values[option.attributeName()]]));
-  return { ...values, limits } as Config;
+  return { ...values, token: secret('--token', values.token), limits } as Config;
 }

@@ -20,9 +20,10 @@ const assets = {
 
 /** The package's own plugin would parse the description at every start, which is a quarter of the start's time. */
 export function mountDocs(app: FastifyInstance): void {
+  const options = { config: { isPage: true } };
   const serve = (route: string, type: string, file: string | URL) =>
-    app.get(route, async (_, reply) => reply.type(type).send(await readFile(file)));
-  app.get('/docs', (_, reply) => reply.type('text/html').send(page));
+    app.get(route, options, async (_, reply) => reply.type(type).send(await readFile(file)));
+  app.get('/docs', options, (_, reply) => reply.type('text/html').send(page));
   serve('/openapi.yaml', 'application/yaml', new URL('../../openapi.yaml', import.meta.url));
   for (const [name, type] of Object.entries(assets)) {
     serve(`/docs/${name}`, type, createRequire(import.meta.url).resolve(`@fastify/swagger-ui/static/${name}`));

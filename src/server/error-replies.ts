@@ -20,7 +20,10 @@ export function sendError(thrown: unknown, request: FastifyRequest, reply: Fasti
   const error = publicError(thrown instanceof ListFailure ? thrown.error : fromFastify(thrown, request), (bug) =>
     request.log.error({ err: bug }, 'request failed unexpectedly'),
   );
-  if (error.code === 'UNAUTHENTICATED') reply.header('www-authenticate', 'Bearer');
+  if (error.code === 'UNAUTHENTICATED') {
+    const challenge = request.routeOptions.config.isPage ? 'Basic realm="The password is your token"' : 'Bearer';
+    reply.header('www-authenticate', challenge);
+  }
   // Fastify would hang up on a body that is too large, and a proxy that is still sending it would take the server for dead.
   if ((thrown as Partial<FastifyError>).code === 'FST_ERR_CTP_BODY_TOO_LARGE') reply.removeHeader('connection');
   const body = isInferencePath(request.url)

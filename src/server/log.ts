@@ -1,3 +1,4 @@
+import type { FastifyRequest } from 'fastify';
 import { destination, pino, type Logger } from 'pino';
 
 const requestLine = /"msg":"(incoming request|request completed)"}\n$/;
@@ -20,5 +21,10 @@ export function createLog(level: string): Logger {
     if (!requestLine.test(line)) flush();
     else if (isFirst) setImmediate(flush);
   };
-  return pino({ level }, { write });
+  return pino({ level, serializers: { req: describeRequest } }, { write });
+}
+
+/** The query is left out, because some callers put a token there. */
+function describeRequest({ method, url, host, ip, socket }: FastifyRequest): object {
+  return { method, url: url.split('?', 1)[0], host, remoteAddress: ip, remotePort: socket.remotePort };
 }

@@ -1,48 +1,47 @@
 /** Keeps the cluster as the operator describes it, in a flag or in a file that may change. */
-import { readFile, stat } from 'node:fs/promises';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
-import { loneTask } from '../protocol/cluster.js';
+import { loneTask, taskName, type TaskId } from '../protocol/cluster.js';
 import { quote } from '../protocol/errors.js';
 import { Cluster, type Member } from '../runtime/cluster/cluster.js';
+import type { Trust } from '../runtime/cluster/peer.js';
 import { findMember, parseCluster } from './cluster-description.js';
 import type { Config } from './config.js';
+import { readSettingsFile, settingOf } from './settings-file.js';
 
 /** The content is polled, because a ConfigMap changes by the swap of a link to a folder further up its path. */
 const pollMilliseconds = 250;
-const maximumFileBytes = 2 ** 20;
 
 export class Membership {
-  readonly cluster: Cluster;
+  readonly #self: TaskId;
+  readonly #clusters: Cluster[] = [];
   #members: readonly Member[] = [];
   #address: string | undefined;
   #isClosed = false;
 
-  static async from(config: Config, log: Logger): Promise<Membership> {
+  static async from(config: Config, trust: Trust | undefined, log: Logger): Promise<Membership> {
     const { cluster, clusterFile, job, task } = config;
     if (cluster !== undefined && clusterFile !== undefined) {
       throw new Error('Give --cluster or --cluster-file, not both.');
     }
     if ((cluster ?? clusterFile) === undefined) {
-      if ((job ?? task) === undefined) return new Membership(config, [], log);
+      if ((job ?? task) === undefined) return new Membership(config, [], trust, log);
       throw new Error(`--${job === undefined ? 'task' : 'job'} needs a cluster. Give --cluster or --cluster-file.`);
     }
-    try {
-      return new Membership(config, parseCluster(cluster ?? (await readDescription(clusterFile!))), log);
-    } catch (cause) {
-      throw new Error(`${cluster === undefined ? '--cluster-file' : '--cluster'}: ${(cause as Error).message}`, {
-        cause,
-      });
-    }
+    return settingOf(cluster === undefined ? '--cluster-file' : '--cluster', async () => {
+      const members = parseCluster(cluster ?? (await readSettingsFile(clusterFile!)));
+      return new Membership(config, members, trust, log);
+    });
   }
 
   private constructor(
     private readonly config: Config,
     members: readonly Member[],
+    private readonly trust: Trust | undefined,
     private readonly log: Logger,
   ) {
     const { job, index } = members.length > 0 ? findMember(members, { job: config.job, index: config.task }) : loneTask;
-    this.cluster = new Cluster({ job, index }, config.token, log);
+    this.#self = { job, index };
     if (members.length > 0) this.#adopt(members);
     if (config.clusterFile !== undefined) void this.#watch(config.clusterFile);
   }
@@ -57,25 +56,33 @@ export class Membership {
     return this.#address?.replace(/:\d+$/, '');
   }
 
+  /** Each tenant reaches the other tasks with its own token, so a task never has more rights there than its caller. */
+  join(token: string | undefined, log: Logger): Cluster {
+    const cluster = new Cluster(this.#self, token, this.trust, log);
+    if (this.isClustered) cluster.update(this.#members);
+    this.#clusters.push(cluster);
+    return cluster;
+  }
+
   close(): void {
     this.#isClosed = true;
-    this.cluster.close();
+    for (const cluster of this.#clusters) cluster.close();
   }
 
   #adopt(members: readonly Member[]): void {
-    const { cluster, config, log } = this;
+    const { config, log } = this;
     const [chief] = this.#members;
     if (chief && chief.job !== members[0]!.job) {
       throw new Error(`Its first job must stay ${quote(chief.job)}, whose task 0 is the chief, until a restart.`);
     }
-    const { address } = findMember(members, cluster.self);
+    const { address } = findMember(members, this.#self);
     if (JSON.stringify(members) === JSON.stringify(this.#members)) return;
     if (address !== this.#address && !address.endsWith(`:${config.port}`)) {
       log.warn({ address, port: config.port }, "--port is not the port of this task's address in the cluster");
     }
     [this.#members, this.#address] = [members, address];
-    cluster.update(members);
-    log.info({ task: cluster.name, tasks: members.length }, chief ? 'cluster changed' : 'cluster joined');
+    for (const cluster of this.#clusters) cluster.update(members);
+    log.info({ task: taskName(this.#self), tasks: members.length }, chief ? 'cluster changed' : 'cluster joined');
   }
 
   /** A mistake counts once it has been read twice in a row, since a writer may be half way through. */
@@ -85,7 +92,7 @@ export class Membership {
     for (;;) {
       await sleep(pollMilliseconds, undefined, { ref: false });
       try {
-        const text = await readDescription(path);
+        const text = await readSettingsFile(path);
         if (this.#isClosed) return;
         if (text !== adopted) this.#adopt(parseCluster(text));
         [adopted, mistake] = [text, undefined];
@@ -97,16 +104,4 @@ export class Membership {
       }
     }
   }
-}
-
-async function readDescription(path: string): Promise<string> {
-  const unreadable = ({ code }: NodeJS.ErrnoException): never => {
-    throw new Error(`${quote(path)} can't be read (${code}).`);
-  };
-  const found = await stat(path).catch(unreadable);
-  if (!found.isFile()) throw new Error(`${quote(path)} is not a file.`);
-  if (found.size > maximumFileBytes) throw new Error(`It is longer than ${maximumFileBytes} bytes.`);
-  const bytes = await readFile(path).catch(unreadable);
-  // Windows PowerShell's > writes UTF-16.
-  return bytes.toString(bytes[0] === 0xff && bytes[1] === 0xfe ? 'utf16le' : 'utf8');
 }

@@ -14,7 +14,7 @@ export interface FilesSetup {
   dataFolder?: Folder | undefined;
   /** The others, by scheme. */
   filesystems?: ReadonlyMap<string, Filesystem>;
-  /** The canonical URIs of what callers may use in the object stores. */
+  /** The canonical URIs of what callers may use in those. */
   buckets?: readonly string[] | 'any';
   cacheBytes?: number;
   /** The most that a read of a model, or of its external data, brings into memory at once. */
@@ -71,13 +71,17 @@ export class Files implements Mounts {
 
   isAllowed(address: Address): boolean {
     const { buckets = [] } = this.setup;
-    return !objectStores.has(address.scheme) || buckets === 'any' || isListed(address, buckets);
+    const isRemote = address.scheme !== 'file' && this.#mounts.has(address.scheme);
+    return !isRemote || buckets === 'any' || isListed(address, buckets);
   }
 
   mountFor(address: Address): Mount {
     const { scheme } = address;
     if (!this.isAllowed(address)) {
-      throw new EagerError('PERMISSION_DENIED', 'It is outside the buckets that the server was given (--bucket).');
+      throw new EagerError(
+        'PERMISSION_DENIED',
+        'It is outside the buckets that the server was given (--bucket, or the tokens file).',
+      );
     }
     const mount = this.#mounts.get(scheme);
     if (mount) return mount;

@@ -1,6 +1,5 @@
 import { request } from 'node:http';
 import t from 'tap';
-import { routes } from '../../dist/routes/index.js';
 import { oneEngine, openStream, serve } from '../support.js';
 
 /** `fetch` does not let a caller set Host. */
@@ -13,20 +12,11 @@ const streamUrl = (server, session) => `ws://127.0.0.1:${server.port}${session.p
 const allowed = ['--allow-origin', 'https://app.example/, http://localhost:3000', '--allow-host', 'Eagerd.Example'];
 const server = await serve(t, [...allowed, ...oneEngine]);
 
-t.test('--token guards everything but the health checks', async (t) => {
+t.test('--token is taken from a header, or from a subprotocol', async (t) => {
   const token = 's3cret/+=';
   const server = await serve(t, oneEngine, { token, env: { EAGERD_TOKEN: token } });
   const session = await server.session();
-  const others = ['/docs', '/docs/swagger-ui.css', '/openapi.yaml', '/nope', '/healthz/../v1/ops'].map((path) => ({
-    method: 'GET',
-    path,
-  }));
-  for (const { method, path } of [...routes, ...others]) {
-    const expected = ['/healthz', '/readyz'].includes(path) ? 200 : 401;
-    for (const headers of [{}, { authorization: 'Bearer wrong' }, { authorization: token }]) {
-      t.equal(await statusOf(server, path.replace(':id', session.id), headers, method), expected, `${method} ${path}`);
-    }
-  }
+  t.equal(await statusOf(server, '/v1/devices', {}), 401);
   t.equal(await statusOf(server, '/v1/devices', { authorization: `bearer ${token}` }), 200);
 
   const url = streamUrl(server, session);

@@ -1,39 +1,42 @@
-/** This task, and the others that its operator has listed. No other address is ever dialled. */
+/** This task, and the others that its operator has listed, as one tenant reaches them. No other address is ever dialled. */
 import { randomBytes } from 'node:crypto';
 import { EventEmitter } from 'node:events';
 import type { Logger } from 'pino';
 import { taskHeader, taskName, type TaskId } from '../../protocol/cluster.js';
-import { Peer, unavailable } from './peer.js';
+import { Peer, unavailable, type Caller, type Trust } from './peer.js';
 
 export interface Member extends TaskId {
   /** `host:port`. */
   readonly address: string;
 }
 
+/** Tells this run of the server from every other. */
+const incarnation = randomBytes(6).toString('hex');
 const removed = 'it is no longer in the cluster';
 
 /** It emits `lost` with the name of a task that was up and is no more. */
 export class Cluster extends EventEmitter<{ lost: [task: string] }> {
   readonly name: string;
-  /** Tells this run of the server from every other. */
-  readonly incarnation = randomBytes(6).toString('hex');
+  readonly incarnation = incarnation;
   /** The task that has the tenant's functions, and by default its shared variables and queues. */
   chief: string;
   /** Rises when the description is replaced, and when a task goes down, comes back or restarts. */
   version = 0;
 
-  readonly #credentials: Readonly<Record<string, string>>;
+  readonly #caller: Caller;
   #peers = new Map<string, Peer>();
 
   constructor(
     readonly self: TaskId,
     token: string | undefined,
+    trust: Trust | undefined,
     private readonly log: Logger,
   ) {
     super();
     this.setMaxListeners(0);
     this.chief = this.name = taskName(self);
-    this.#credentials = { [taskHeader]: this.name, ...(token !== undefined && { authorization: `Bearer ${token}` }) };
+    const headers = { [taskHeader]: this.name, ...(token !== undefined && { authorization: `Bearer ${token}` }) };
+    this.#caller = { headers, trust };
   }
 
   get peers(): Peer[] {
@@ -73,7 +76,7 @@ export class Cluster extends EventEmitter<{ lost: [task: string] }> {
   }
 
   #meet(name: string, { address }: Member): Peer {
-    const peer = new Peer(name, address, this.#credentials, this.log.child({ task: name, address }));
+    const peer = new Peer(name, address, this.#caller, this.log.child({ task: name, address }));
     peer.on('change', () => {
       if (peer.failure) this.emit('lost', name);
       this.version++;

@@ -1,6 +1,14 @@
 /** Another task of the cluster: whether it is there, and the one way to reach it. */
 import { EventEmitter, once, setMaxListeners } from 'node:events';
-import { Agent, request, type ClientRequest, type IncomingMessage, type OutgoingHttpHeaders } from 'node:http';
+import {
+  Agent,
+  request,
+  type AgentOptions,
+  type ClientRequest,
+  type IncomingMessage,
+  type OutgoingHttpHeaders,
+} from 'node:http';
+import { Agent as TlsAgent } from 'node:https';
 import { buffer } from 'node:stream/consumers';
 import type { Logger } from 'pino';
 import { WebSocket } from 'ws';
@@ -16,6 +24,18 @@ const silenceMilliseconds = 6000;
 const backoff = { first: 100, most: 5000 };
 /** Below the server's own limit, so that no request is sent on a connection that it is closing. */
 const idleMilliseconds = 30_000;
+
+/** With no `ca`, a task's certificate must come from one of the authorities that Node knows. */
+export interface Trust {
+  readonly ca: string | undefined;
+}
+
+export interface Caller {
+  /** They say which task is calling, and for which tenant. */
+  readonly headers: Readonly<Record<string, string>>;
+  /** Set when tasks use TLS. */
+  readonly trust: Trust | undefined;
+}
 
 export interface PeerRequest {
   method: string;
@@ -47,8 +67,9 @@ export class Peer extends EventEmitter<{ change: [] }> {
   isSilent = false;
 
   /** Heartbeats have a connection of their own, so that no caller's traffic holds them up. */
-  readonly #heartbeats = new Agent({ keepAlive: true });
-  readonly #requests = new Agent({ keepAlive: true, timeout: idleMilliseconds });
+  readonly #heartbeats: Agent;
+  readonly #requests: Agent;
+  readonly #origin: string;
   #presence = newPresence();
   #probing: Promise<TaskDescription> | undefined;
   #timer: NodeJS.Timeout | undefined;
@@ -59,12 +80,14 @@ export class Peer extends EventEmitter<{ change: [] }> {
     readonly name: string,
     /** `host:port`, from the operator's description. */
     readonly address: string,
-    /** Who is calling. */
-    readonly credentials: Readonly<Record<string, string>>,
+    private readonly caller: Caller,
     private readonly log: Logger,
   ) {
     super();
     this.setMaxListeners(0);
+    this.#origin = `${caller.trust ? 'https' : 'http'}://${address}`;
+    this.#heartbeats = this.#newAgent({ keepAlive: true });
+    this.#requests = this.#newAgent({ keepAlive: true, timeout: idleMilliseconds });
     this.failure = unavailable(name, 'it has not answered yet');
   }
 
@@ -106,7 +129,7 @@ export class Peer extends EventEmitter<{ change: [] }> {
   /** Begins a request whose bodies are streams, after `reach`. It is destroyed if the task is lost. */
   open(options: Omit<PeerRequest, 'body'>): ClientRequest {
     // A server hangs up after refusing an upgrade, without saying that it will, so that connection is never shared.
-    return this.#begin(options, options.headers?.upgrade ? new Agent() : this.#requests, this.signal);
+    return this.#begin(options, options.headers?.upgrade ? this.#newAgent() : this.#requests, this.signal);
   }
 
   /** A JSON request. The task's own error is thrown as it came. */
@@ -119,8 +142,9 @@ export class Peer extends EventEmitter<{ change: [] }> {
 
   /** The caller ends the socket when the task is lost. */
   openSocket(path: string): WebSocket {
-    const socket = new WebSocket(`ws://${this.address}${path}`, {
-      headers: this.credentials,
+    const socket = new WebSocket(this.#origin + path, {
+      ...this.caller.trust,
+      headers: this.caller.headers,
       maxPayload: 0,
       perMessageDeflate: false,
       // Masks guard against a page's script, and none runs here. With zeros, neither end passes over the payload.
@@ -193,13 +217,12 @@ export class Peer extends EventEmitter<{ change: [] }> {
   }
 
   #begin({ method, path, headers }: PeerRequest, agent: Agent, signal: AbortSignal): ClientRequest {
-    return request(`http://${this.address}`, {
-      method,
-      path,
-      headers: { ...headers, ...this.credentials },
-      agent,
-      signal,
-    });
+    return request(this.#origin, { method, path, headers: { ...headers, ...this.caller.headers }, agent, signal });
+  }
+
+  #newAgent(options: AgentOptions = {}): Agent {
+    const { trust } = this.caller;
+    return trust ? new TlsAgent({ ...options, ...trust }) : new Agent(options);
   }
 
   #lose(failure: EagerError): void {

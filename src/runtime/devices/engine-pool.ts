@@ -48,11 +48,13 @@ export class EnginePool {
   /** Oldest first, so that the engine with the warmest cache is the first to be reused. */
   readonly #members = new Set<Member>();
   #closed = false;
+  #cannotStart = false;
 
   constructor(private readonly options: PoolOptions) {}
 
+  /** An op can wait for an engine that is starting, unless the last one failed to. */
   get ready(): boolean {
-    return [...this.#members].some(({ engine }) => engine.ready);
+    return !this.#cannotStart || [...this.#members].some(({ engine }) => engine.ready);
   }
 
   get gpuBytes(): number {
@@ -148,10 +150,13 @@ export class EnginePool {
     const member: Member = { engine, group: 'idle', holders: new Set(), briefLeases: 0 };
     this.#members.add(member);
     this.options.log.info({ engine: engine.pid }, 'engine started');
+    engine.once('ready', () => (this.#cannotStart = false));
     engine.once('death', (cause) => {
       clearTimeout(member.timer);
-      if (this.#members.delete(member))
+      if (this.#members.delete(member)) {
+        this.#cannotStart ||= !engine.ready;
         this.options.log.warn({ engine: engine.pid, cause: cause.message }, 'engine died');
+      }
       if (member.holders.size > 0) this.deaths++;
       if (engine.ready) this.#keepSpare();
       else setTimeout(() => this.#keepSpare(), restartMilliseconds).unref();

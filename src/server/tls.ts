@@ -1,0 +1,73 @@
+/** The server's certificate, and whom it trusts for the other tasks'. */
+import { createPrivateKey, X509Certificate } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Server } from 'node:tls';
+import { isDeepStrictEqual } from 'node:util';
+import type { Logger } from 'pino';
+import type { Trust } from '../runtime/cluster/peer.js';
+import type { Config } from './config.js';
+import { readSettingsFile, settingOf } from './settings-file.js';
+
+interface Identity {
+  readonly cert: string;
+  readonly key: string;
+}
+
+/** The content is polled, because a Secret changes by the swap of a link to a folder further up its path. */
+const pollMilliseconds = 2000;
+
+export class Tls {
+  static async from({ tlsCert, tlsKey, tlsCa }: Config): Promise<Tls | undefined> {
+    if ((tlsCert ?? tlsKey ?? tlsCa) === undefined) return undefined;
+    if (tlsCert === undefined || tlsKey === undefined) throw new Error('TLS needs both --tls-cert and --tls-key.');
+    const read = () => readIdentity(tlsCert, tlsKey);
+    return new Tls(await read(), { ca: tlsCa && (await readCertificates('--tls-ca', tlsCa)) }, read);
+  }
+
+  private constructor(
+    public identity: Identity,
+    readonly trust: Trust,
+    private readonly read: () => Promise<Identity>,
+  ) {}
+
+  /** New connections get a certificate that has been renewed. A mistake counts once it has been read twice in a row. */
+  async keepRenewed(server: Server, log: Logger): Promise<void> {
+    for (let mistakes = 0; server.listening; await sleep(pollMilliseconds, undefined, { ref: false })) {
+      try {
+        const identity = await this.read();
+        mistakes = 0;
+        if (isDeepStrictEqual(identity, this.identity)) continue;
+        server.setSecureContext((this.identity = identity));
+        log.info('certificate renewed');
+      } catch (error) {
+        if (++mistakes === 2) log.warn({ cause: (error as Error).message }, 'certificate ignored');
+      }
+    }
+  }
+}
+
+async function readIdentity(certificatePath: string, keyPath: string): Promise<Identity> {
+  const cert = await readCertificates('--tls-cert', certificatePath);
+  return settingOf('--tls-key', async () => {
+    const key = await readSettingsFile(keyPath);
+    const privateKey = expect('a private key in PEM, with no passphrase', () => createPrivateKey(key));
+    if (!new X509Certificate(cert).checkPrivateKey(privateKey)) throw new Error('It is not the key of --tls-cert.');
+    return { cert, key };
+  });
+}
+
+function readCertificates(flag: string, path: string): Promise<string> {
+  return settingOf(flag, async () => {
+    const text = await readSettingsFile(path);
+    expect('a certificate in PEM', () => new X509Certificate(text));
+    return text;
+  });
+}
+
+function expect<Parsed>(content: string, parse: () => Parsed): Parsed {
+  try {
+    return parse();
+  } catch (cause) {
+    throw new Error(`It must hold ${content} (${(cause as NodeJS.ErrnoException).code}).`, { cause });
+  }
+}

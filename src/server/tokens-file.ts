@@ -1,0 +1,90 @@
+/** Reads the operator's list of tenants. No message holds any part of a token. */
+import { parse as parseLosslessly } from 'lossless-json';
+import { z } from 'zod';
+import { quote } from '../protocol/errors.js';
+import { maximumTenants, type Limits } from '../protocol/limits.js';
+import { validate } from '../protocol/validate.js';
+import { isListed, parseBucket } from '../storage/buckets.js';
+import { parseUri } from '../storage/uris.js';
+import { limitFlags } from './config.js';
+
+export interface TenantDescription {
+  readonly name: string;
+  /** Tasks use the first with each other. With none, no token is asked for. */
+  readonly tokens: readonly string[];
+  readonly buckets: readonly string[];
+  readonly limits: Partial<Limits>;
+}
+
+const shortestToken = 16;
+const tokenPattern = new RegExp(`^[!-~]{${shortestToken},}$`);
+const couldBeToken = new RegExp(`"(?:[^"\\\\\\s]|\\\\.){${shortestToken},}"`, 'g');
+
+const token = z
+  .custom<string>(
+    (given) => typeof given === 'string' && tokenPattern.test(given.trim()),
+    `a token is a string of ${shortestToken} or more printable ASCII characters, with no spaces`,
+  )
+  .transform((given) => given.trim());
+
+/** A body is read before its tenant has a say, so these are the same for all. */
+const serverWide = new Set(['jsonBytes', 'uploadBytes']);
+const limits = Object.entries(limitFlags)
+  .filter(([key]) => !serverWide.has(key))
+  .map(([key, [, most]]) => [key, z.int().min(1).max(most).optional()] as const);
+
+const oneOrMore = <Item extends z.ZodType>(item: Item) =>
+  z.preprocess((given) => (given == null ? [] : [given].flat()), z.array(item).max(256));
+
+const tenant = z.strictObject({
+  // It names a folder, and some filesystems ignore case.
+  name: z.string().regex(/^[a-z\d][a-z\d_-]{0,62}$/, 'a name is up to 63 lower-case letters, digits, _ or -'),
+  tokens: oneOrMore(token).refine((tokens) => tokens.length > 0, 'a tenant needs a token'),
+  buckets: oneOrMore(z.string()),
+  limits: z.strictObject(Object.fromEntries(limits)).nullish(),
+});
+const tokensFile = z.strictObject({ tenants: z.array(tenant).min(1).max(maximumTenants) });
+
+/** `schemes` are those of the plugins' filesystems. */
+export function parseTenants(text: string, schemes: readonly string[]): TenantDescription[] {
+  const tenants = check(text).tenants.map(({ name, tokens, buckets, limits }) => ({
+    name,
+    tokens,
+    buckets: buckets.map((bucket, index) => bucketOf(name, index, bucket, schemes)),
+    limits: limits ?? {},
+  }));
+  for (const [index, one] of tenants.entries()) for (const other of tenants.slice(0, index)) checkApart(other, one);
+  return tenants;
+}
+
+function check(text: string): z.infer<typeof tokensFile> {
+  try {
+    // Unlike `JSON.parse`, this refuses a key that is given twice, and quotes one character of a mistake at most.
+    return validate(tokensFile, parseLosslessly(text, null, Number), 'The file');
+  } catch (error) {
+    const { message } = error as Error;
+    const position = error instanceof SyntaxError ? /\d+$/.exec(message)?.[0] : undefined;
+    const line = text.slice(0, Number(position)).split('\n').length;
+    const told = position ? `It is not valid JSON, or repeats a key, on line ${line}.` : message;
+    // eslint-disable-next-line preserve-caught-error -- The cause may quote a token.
+    throw new Error(told.replace(couldBeToken, '"…"'));
+  }
+}
+
+function bucketOf(tenant: string, index: number, text: string, schemes: readonly string[]): string {
+  try {
+    return parseBucket(text.trim(), schemes);
+  } catch (cause) {
+    throw new Error(`buckets[${index}] of the tenant ${quote(tenant)}: ${(cause as Error).message}`, { cause });
+  }
+}
+
+function checkApart(first: TenantDescription, second: TenantDescription): void {
+  if (first.name === second.name) throw new Error(`Two tenants are named ${quote(first.name)}.`);
+  const both = `The tenants ${quote(first.name)} and ${quote(second.name)}`;
+  if (first.tokens.some((token) => second.tokens.includes(token))) throw new Error(`${both} have a token in common.`);
+  const shared =
+    first.buckets.find((bucket) => isListed(parseUri(bucket), second.buckets)) ??
+    second.buckets.find((bucket) => isListed(parseUri(bucket), first.buckets));
+  if (shared) throw new Error(`${both} would both reach ${shared}. Give each a folder of its own.`);
+}
