@@ -6,6 +6,7 @@ import { parseJson } from './json-input.js';
 import { stringifyJson } from './json-output.js';
 import { maximumJsonReplyBytes, maximumOperands, maximumStringBytes, stringOverhead } from './limits.js';
 import type { Port } from './ports.js';
+import { findRepeat } from './repeats.js';
 import { shape, size } from './schemas.js';
 import { decodeTensor, jsonLengthOf } from './tensor-json.js';
 import { bytesOf, elementCount, formatShape, tensorFromBytes, type HostTensor, type Shape } from './tensor.js';
@@ -159,12 +160,12 @@ function matchPorts<Given extends { name: string; parameters?: Record<string, un
   given: readonly Given[],
   ports: readonly Port[],
 ): [Given, position: number][] {
-  const seen = new Set<string>();
+  const twice = findRepeat(given, ({ name }) => name);
+  if (twice) throw invalid(`The ${kind} ${quote(twice.name)} is given twice.`);
   return given.map((tensor) => {
     const { name, parameters } = tensor;
     const position = ports.findIndex((port) => port.name === name);
     if (position < 0) throw invalid(`There is no ${kind} ${quote(name)}. ${listPorts(kind, ports)}`);
-    if (seen.size === seen.add(name).size) throw invalid(`The ${kind} ${quote(name)} is given twice.`);
     const unsupported = unsupportedParameters.find((parameter) => parameters?.[parameter]);
     if (unsupported) {
       throw new EagerError(

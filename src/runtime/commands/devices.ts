@@ -1,5 +1,6 @@
 import type { Command } from '../../protocol/commands.js';
 import { invalid, labelled, quote } from '../../protocol/errors.js';
+import { findRepeat } from '../../protocol/repeats.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import type { Computation } from '../devices/device.js';
 import { EagerEmitter } from '../emitter.js';
@@ -114,12 +115,10 @@ function emitterOutsideTraces(context: Context): EagerEmitter {
 }
 
 function packOnOwnDevices(emitter: EagerEmitter, handles: readonly Handle[]): Handle {
-  const seen = new Set();
-  for (const { place } of handles) {
-    if (place === packed) throw invalid('A packed tensor cannot be packed again.');
-    if (seen.size === seen.add(place).size)
-      throw invalid(`Two inputs are on ${place.name}, and it takes one for each device.`);
-  }
+  const places = handles.map(({ place }) => place);
+  if (places.includes(packed)) throw invalid('A packed tensor cannot be packed again.');
+  const twice = findRepeat(places);
+  if (twice) throw invalid(`Two inputs are on ${twice.name}, and it takes one for each device.`);
   return emitter.context.hold(
     new Composite(
       packed,

@@ -1,6 +1,7 @@
 import type { Command } from '../../protocol/commands.js';
 import { isFloat } from '../../protocol/dtypes.js';
 import { invalid, labelled, quote } from '../../protocol/errors.js';
+import { findRepeat } from '../../protocol/repeats.js';
 import { formatShape, sameShape, type Shape } from '../../protocol/tensor.js';
 import { widened } from '../autodiff/rules/widened.js';
 import { EagerEmitter, handleOf } from '../emitter.js';
@@ -95,12 +96,12 @@ function parametersOf(
   if (variables.length !== gradients.length) {
     throw invalid(`There are ${variables.length} variables, but ${gradients.length} gradients.`);
   }
-  const seen = new Set<object>();
-  return variables.flatMap((name, position) => {
-    const variable = context.names.get(name, Variable);
+  const named = variables.map((name) => ({ name, variable: context.names.get(name, Variable) }));
+  const twice = findRepeat(named, ({ variable }) => variable.identity);
+  if (twice) throw invalid(`The variable ${quote(twice.name)} is given twice.`);
+  return named.flatMap(({ name, variable }, position) => {
     if (!isFloat(variable.dtype))
       throw invalid(`The variable ${quote(name)} is ${variable.dtype}, and only floats can be trained.`);
-    if (seen.size === seen.add(variable.identity).size) throw invalid(`The variable ${quote(name)} is given twice.`);
     const given = gradients[position];
     if (given == null) return [];
     const gradient = givenAs(context, given, variable.dtype, `The gradient for ${quote(name)}`);

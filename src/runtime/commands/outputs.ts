@@ -1,5 +1,6 @@
 import type { Command, Result } from '../../protocol/commands.js';
 import { invalid, quote } from '../../protocol/errors.js';
+import { findRepeat } from '../../protocol/repeats.js';
 import type { Handle } from '../handle.js';
 import type { Context } from './context.js';
 import { describeHandle } from './tensors.js';
@@ -13,8 +14,7 @@ export function deliver(
   context: Context,
 ): () => Result<'op'> {
   const names = Array.isArray(asked) ? asked : undefined;
-  const seen = names && names.length > 1 ? new Set<string | null>() : undefined;
-  const twice = seen && names!.find((name) => name !== null && seen.size === seen.add(name).size);
+  const twice = names && names.length > 1 && findRepeat(names.filter((name) => name !== null));
   if (twice) throw invalid(`"outputs" has the name ${quote(twice)} twice.`);
 
   const encoding = fetch === true ? 'data' : fetch;

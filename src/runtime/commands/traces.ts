@@ -1,6 +1,7 @@
 import type { Command } from '../../protocol/commands.js';
 import { EagerError, exhausted, invalid, labelled, quote } from '../../protocol/errors.js';
 import { maximumTraceDepth } from '../../protocol/limits.js';
+import { findRepeat } from '../../protocol/repeats.js';
 import { finishTrace } from '../functions/finish-trace.js';
 import { GraphFunction } from '../functions/function.js';
 import { bindFunction } from '../functions/registry.js';
@@ -71,7 +72,6 @@ function checkStart({ name, inputs, replace }: Command<'trace.start'>, { trace, 
     );
   }
   if (open.length >= maximumTraceDepth) throw exhausted(`Traces may nest ${maximumTraceDepth} deep.`);
-  const seen = new Set<string>();
-  const twice = inputs?.find((input) => seen.size === seen.add(input.name).size);
+  const twice = inputs && findRepeat(inputs, ({ name }) => name);
   if (twice) throw invalid(`"inputs" has the name ${quote(twice.name)} twice.`);
 }

@@ -3,6 +3,7 @@ import type { FunctionSignature } from '../../protocol/commands.js';
 import { dtypeOfOnnxNumber, onnxTypeNumbers } from '../../protocol/dtypes.js';
 import { EagerError, invalid, quote } from '../../protocol/errors.js';
 import type { Port } from '../../protocol/ports.js';
+import { findRepeat } from '../../protocol/repeats.js';
 import { didYouMean } from '../../protocol/suggest.js';
 import type { Device } from '../devices/device.js';
 import { allValueNames, namer, pruned, valuesDefined, valuesRead } from '../onnx/graphs.js';
@@ -88,9 +89,9 @@ export async function cut(
 }
 
 function portsFor(field: string, names: readonly string[], values: ReadonlyMap<string, Value>): Port[] {
-  const seen = new Set<string>();
+  const twice = findRepeat(names);
+  if (twice !== undefined) throw invalid(`"${field}" has ${quote(twice)} twice.`);
   return names.map((name) => {
-    if (seen.size === seen.add(name).size) throw invalid(`"${field}" has ${quote(name)} twice.`);
     const value = values.get(name);
     if (!value) {
       const message = `It has no value ${quote(name)}.${didYouMean(name, values.keys())} function.describe lists them.`;
