@@ -16,9 +16,11 @@ const pages = [
 ];
 
 t.test('the manual names every command, code, reason and flag', async (t) => {
+  const flags = serveOptions.map(({ long }) => long);
   for (const [path, words] of [
     ['docs/errors.md', [...Object.keys(httpStatuses), ...reasons]],
-    ['docs/server.md', serveOptions.map(({ long }) => long)],
+    ['docs/server.md', flags.filter((flag) => !flag.startsWith('--max-'))],
+    ['docs/limits.md', flags.filter((flag) => flag.startsWith('--max-'))],
   ]) {
     t.strictSame(
       words.filter((word) => !page(path).includes(`\`${word}\``)),
