@@ -1,19 +1,12 @@
 import { execFileSync } from 'node:child_process';
-import { readdirSync, readFileSync } from 'node:fs';
 import t from 'tap';
 import { commands } from '../dist/protocol/commands.js';
 import { httpStatuses, reasons } from '../dist/protocol/errors.js';
 import { serveOptions } from '../dist/server/config.js';
+import { parseTenants } from '../dist/server/tokens-file.js';
+import { cli } from '../scripts/server-process.js';
+import { examplesIn, pages, readPage, root } from './manual.js';
 import { anyServer, briefProgramFlags } from './support.js';
-
-const root = new URL('..', import.meta.url);
-const page = (path) => readFileSync(new URL(path, root), 'utf8');
-const pages = [
-  'README.md',
-  ...readdirSync(new URL('docs', root))
-    .filter((name) => name.endsWith('.md'))
-    .map((name) => `docs/${name}`),
-];
 
 t.test('the manual names every command, code, reason and flag', async (t) => {
   const flags = serveOptions.map(({ long }) => long);
@@ -23,11 +16,11 @@ t.test('the manual names every command, code, reason and flag', async (t) => {
     ['docs/limits.md', flags.filter((flag) => flag.startsWith('--max-'))],
   ]) {
     t.strictSame(
-      words.filter((word) => !page(path).includes(`\`${word}\``)),
+      words.filter((word) => !readPage(path).includes(`\`${word}\``)),
       [],
     );
   }
-  const manual = pages.map(page).join();
+  const manual = pages.map(readPage).join();
   t.strictSame(
     Object.keys(commands).filter((type) => !manual.includes(`\`${type}\``)),
     [],
@@ -36,9 +29,9 @@ t.test('the manual names every command, code, reason and flag', async (t) => {
 
 t.test("the manual's programs print what their comments say", async (t) => {
   const server = await anyServer(t);
-  const programs = pages.flatMap((path) => [...page(path).matchAll(/```js\n(.*?)```/gs)].map(([, code]) => code));
+  const programs = examplesIn('js');
   t.ok(programs.length > 0);
-  for (const code of programs) {
+  for (const { code } of programs) {
     const input = code.replaceAll('http://127.0.0.1:8080', server.url);
     const printed = execFileSync(process.execPath, [...briefProgramFlags, '--input-type=module'], {
       input,
@@ -48,6 +41,20 @@ t.test("the manual's programs print what their comments say", async (t) => {
     });
     t.equal(String(printed), [...code.matchAll(/console\.log.* \/\/ (.*\n)/g)].map(([, line]) => line).join(''));
   }
-  const [, path, body, reply] = /curl localhost:8080(\S+) -d '(.*)'\n# (.*)/.exec(page('README.md'));
+  const [, path, body, reply] = /curl localhost:8080(\S+) -d '(.*)'\n# (.*)/.exec(readPage('README.md'));
   t.equal(String((await server.call('POST', path, body)).body), reply);
+});
+
+t.test("the manual's other examples are right", async (t) => {
+  const example = (language, path) => examplesIn(language).find(({ page }) => page === path).code;
+  t.equal(parseTenants(example('json', 'docs/tenants.md'), []).length, 2);
+  const [, words, printed] = /^\$ eagerd (.*?)\n(.*)/s.exec(example('console', 'docs/formats.md'));
+  t.equal(String(execFileSync(process.execPath, [cli, ...words.split(' ')], { cwd: root, timeout: 30_000 })), printed);
+});
+
+t.test("the README's table lists every page", async (t) => {
+  t.strictSame(
+    pages.slice(1).filter((path) => !readPage('README.md').includes(`](${path})`)),
+    [],
+  );
 });

@@ -5,6 +5,7 @@ import { fileURLToPath } from 'node:url';
 import { isDeepStrictEqual } from 'node:util';
 import t from 'tap';
 import { pythonWith } from '../../scripts/conda.js';
+import { examplesIn } from '../manual.js';
 import { expectedIn } from '../storage/support.js';
 import { serve } from '../support.js';
 
@@ -60,4 +61,12 @@ t.test('NumPy and PyTorch load what the server saves', async (t) => {
   const tensors = Object.fromEntries(stored);
   const loaded = JSON.parse(python('load', join(folder, 'saved')));
   t.strictSame(loaded, { metadata: { format: 'pt' }, numpy: tensors, torch: tensors });
+});
+
+t.test("the manual's script converts a pickle with tied weights", async (t) => {
+  const { code } = examplesIn('python').find(({ page }) => page === 'docs/formats.md');
+  const pickle = 'import torch; w = torch.ones(2); torch.save({"state_dict": {"a": w, "b": w}}, "model.pt")';
+  execFileSync(interpreter, ['-c', `${pickle}\n${code}`], { cwd: folder, timeout: 120_000 });
+  const { results } = await server.run({ type: 'checkpoint.list', uri: 'model.safetensors' });
+  t.match(results[0].tensors, [{ name: 'a' }, { name: 'b' }]);
 });

@@ -8,6 +8,7 @@ import t from 'tap';
 import { peerPackages } from '../../bench/systems/python-peer.js';
 import { localFiles } from '../../dist/storage/files.js';
 import { pythonWith } from '../../scripts/conda.js';
+import { readPage } from '../manual.js';
 import { bigEndian, compressed, contentsOf, filesIn } from '../storage/tensorflow/support.js';
 import { serve } from '../support.js';
 
@@ -72,4 +73,25 @@ t.test('a server lists and restores each layout', async (t) => {
   t.strictSame(await session.values('managed/step/.ATTRIBUTES/VARIABLE_VALUE'), [3], 'the latest, by prefix');
   const { error } = await session.run({ type: 'checkpoint.restore', uri: 'named', tensors: { x: 'absent' } });
   t.match(error, { code: 'NOT_FOUND', message: /"absent"/ });
+});
+
+t.test("the manual's table covers TensorFlow's eager C API, and names nothing else", async (t) => {
+  const headers = join(python, '../../lib/python3.12/site-packages/tensorflow/include/tensorflow/c/eager');
+  const [stable, experimental] = ['c_api.h', 'c_api_experimental.h'].map((header) =>
+    readFileSync(join(headers, header), 'utf8')
+      .replaceAll(/\/\/.*/g, '')
+      .match(/(?<=TFE_)\w+(?=\()/g),
+  );
+  const firstColumn = readPage('docs/tensorflow.md')
+    .match(/^\| `[^|]*/gm)
+    .join();
+  const listed = firstColumn.match(/[\w*]+/g).map((name) => new RegExp(`^${name.replace('*', '.*')}$`));
+  t.strictSame(
+    stable.filter((name) => !listed.some((pattern) => pattern.test(name))),
+    [],
+  );
+  t.strictSame(
+    listed.filter((pattern) => ![...stable, ...experimental].some((name) => pattern.test(name))),
+    [],
+  );
 });

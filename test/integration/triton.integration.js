@@ -5,6 +5,7 @@ import { promisify } from 'node:util';
 import t from 'tap';
 import { dtypes } from '../../dist/protocol/dtypes.js';
 import { pythonWith } from '../../scripts/conda.js';
+import { examplesIn } from '../manual.js';
 import { model, node } from '../models.js';
 import { scaler, servingOf } from '../serving.js';
 import { serve } from '../support.js';
@@ -53,4 +54,12 @@ t.test('errors reach the caller as text', async (t) => {
     { status: '404', message: /"absent"/ },
     { status: '401', message: /token/ },
   ]);
+});
+
+t.test("the manual's example prints its result", async (t) => {
+  const server = await serve(t);
+  await servingOf(server).put('ranker', scaler(2));
+  const { code } = examplesIn('python').find(({ page }) => page === 'docs/serving.md');
+  const program = code.replace('8080', server.port);
+  t.equal((await promisify(execFile)(python, ['-c', program], { timeout: 60_000 })).stdout, '[[2. 4.]]\n');
 });
