@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { IncomingMessage } from 'node:http';
 import cors from '@fastify/cors';
 import websocket from '@fastify/websocket';
-import Fastify, { type FastifyBaseLogger, type FastifyInstance } from 'fastify';
+import Fastify, { type FastifyBaseLogger, type FastifyInstance, type onRequestHookHandler } from 'fastify';
 import { invalid, quote } from '../protocol/errors.js';
 import { streamProtocol } from '../protocol/frames.js';
 import { jsonLengthHeader } from '../protocol/inference.js';
@@ -10,11 +10,11 @@ import { maximumNameLength } from '../protocol/limits.js';
 import { batchingHeader } from '../protocol/served.js';
 import { binaryTypes, raw } from '../routes/downloads.js';
 import { mountForwarding } from '../routes/forwarding.js';
-import { mountRoutes, routes } from '../routes/index.js';
+import { mountRoutes, routes, streamPath } from '../routes/index.js';
 import { Access } from './access.js';
 import type { Config } from './config.js';
 import { mountDocs } from './docs.js';
-import { sendError, unknownRoute } from './error-replies.js';
+import { refuseUnreadable, sendError, unknownRoute } from './error-replies.js';
 import type { Membership } from './membership.js';
 import type { Tenants } from './tenants.js';
 import type { Tls } from './tls.js';
@@ -62,6 +62,7 @@ export async function buildApp({ config, membership, tenants, tls, log }: AppSet
     requestTimeout: 600_000,
     forceCloseConnections: true,
     frameworkErrors: sendError,
+    clientErrorHandler: refuseUnreadable,
     // Routes check their input with zod, and Fastify's own compilers are slow to load.
     schemaController: { compilersFactory: { buildValidator: noSchemas, buildSerializer: noSchemas } },
   });
@@ -99,11 +100,18 @@ export async function buildApp({ config, membership, tenants, tls, log }: AppSet
     errorHandler: (error, _, request) => request.log.info({ cause: error.message }, 'stream failed'),
   });
   await guard(app, new Access(config, membership, tenants));
+  app.addHook('onRequest', refuseStrayUpgrade);
   if (membership.isClustered) mountForwarding(app);
   mountRoutes(app, tenants);
   mountDocs(app);
   return app;
 }
+
+/** The WebSocket plugin would open the socket only to close it, and would log the URL with its query. */
+const refuseStrayUpgrade: onRequestHookHandler = ({ ws, is404, routeOptions }, _, done) => {
+  if (ws && !is404 && routeOptions.url !== streamPath) throw invalid(`Only ${streamPath} is a WebSocket.`);
+  done();
+};
 
 async function guard(app: FastifyInstance, access: Access): Promise<void> {
   app.addHook('onRequest', ({ id, headers, routeOptions }, reply, done) => {

@@ -1,4 +1,6 @@
 /** Gives every failure its protocol's body, whether it came from a command, a route or Fastify. */
+import { maxHeaderSize, STATUS_CODES } from 'node:http';
+import type { Socket } from 'node:net';
 import type { FastifyError, FastifyReply, FastifyRequest } from 'fastify';
 import { EagerError, exhausted, httpStatuses, invalid, publicError, quote } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
@@ -12,6 +14,8 @@ function fromFastify(error: unknown, { mediaType }: FastifyRequest): unknown {
     if (binaryTypes.includes(mediaType ?? '')) return exhausted('The body is larger than --max-upload-bytes allows.');
     return exhausted('The body is larger than --max-json-bytes allows. Bytes and .npy have a higher limit than JSON.');
   }
+  // Fastify's own message quotes the query, where some callers put a token.
+  if (code === 'FST_ERR_BAD_URL') return invalid("The request is malformed: its path's percent-encoding is not valid.");
   return statusCode < 500 ? invalid(`The request is malformed: ${quote(message)}.`) : error;
 }
 
@@ -34,4 +38,22 @@ export function sendError(thrown: unknown, request: FastifyRequest, reply: Fasti
 
 export function unknownRoute({ method, url }: FastifyRequest): never {
   throw new EagerError('NOT_FOUND', `There is no route ${method} ${quote(url.split('?')[0])}. /docs lists them.`);
+}
+
+/** For what Node cannot read as a request. Fastify's own handler would log its bytes, with any token among them. */
+export function refuseUnreadable({ code }: NodeJS.ErrnoException, socket: Socket): void {
+  const [status, error] = whyUnreadable(code);
+  const body = stringifyJson({ error: error.toBody() });
+  const headers = `content-type: application/json\r\ncontent-length: ${Buffer.byteLength(body)}\r\nconnection: close`;
+  if (socket.writable) socket.write(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\n${headers}\r\n\r\n${body}`);
+  socket.destroy();
+}
+
+/** Browsers and proxies act on the statuses that HTTP has for these. */
+function whyUnreadable(code: string | undefined): [status: number, EagerError] {
+  if (code === 'ERR_HTTP_REQUEST_TIMEOUT')
+    return [408, new EagerError('DEADLINE_EXCEEDED', 'The request took too long to arrive.')];
+  if (code === 'HPE_HEADER_OVERFLOW')
+    return [431, exhausted(`A request's URL and headers may have ${maxHeaderSize} bytes.`)];
+  return [400, invalid(`The request is not valid HTTP (${code}).`)];
 }

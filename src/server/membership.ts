@@ -1,5 +1,4 @@
 /** Keeps the cluster as the operator describes it, in a flag or in a file that may change. */
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { loneTask, taskName, type TaskId } from '../protocol/cluster.js';
 import { quote } from '../protocol/errors.js';
@@ -7,9 +6,8 @@ import { Cluster, type Member } from '../runtime/cluster/cluster.js';
 import type { Trust } from '../runtime/cluster/peer.js';
 import { findMember, parseCluster } from './cluster-description.js';
 import type { Config } from './config.js';
-import { readSettingsFile, settingOf } from './settings-file.js';
+import { readSettingsFile, settingOf, watchSettings } from './settings-file.js';
 
-/** The content is polled, because a ConfigMap changes by the swap of a link to a folder further up its path. */
 const pollMilliseconds = 250;
 
 export class Membership {
@@ -80,28 +78,23 @@ export class Membership {
     if (address !== this.#address && !address.endsWith(`:${config.port}`)) {
       log.warn({ address, port: config.port }, "--port is not the port of this task's address in the cluster");
     }
-    [this.#members, this.#address] = [members, address];
+    this.#members = members;
+    this.#address = address;
     for (const cluster of this.#clusters) cluster.update(members);
     log.info({ task: taskName(this.#self), tasks: members.length }, chief ? 'cluster changed' : 'cluster joined');
   }
 
-  /** A mistake counts once it has been read twice in a row, since a writer may be half way through. */
-  async #watch(path: string): Promise<void> {
+  #watch(path: string): Promise<void> {
     let adopted: string | undefined;
-    let mistake: { cause: string; sightings: number } | undefined;
-    for (;;) {
-      await sleep(pollMilliseconds, undefined, { ref: false });
-      try {
+    return watchSettings({
+      milliseconds: pollMilliseconds,
+      isOver: () => this.#isClosed,
+      reload: async () => {
         const text = await readSettingsFile(path);
-        if (this.#isClosed) return;
-        if (text !== adopted) this.#adopt(parseCluster(text));
-        [adopted, mistake] = [text, undefined];
-      } catch (error) {
-        if (this.#isClosed) return;
-        const { message: cause } = error as Error;
-        if (mistake?.cause !== cause) mistake = { cause, sightings: 0 };
-        if (++mistake.sightings === 2) this.log.warn({ cause }, 'cluster file ignored');
-      }
-    }
+        if (text !== adopted && !this.#isClosed) this.#adopt(parseCluster(text));
+        adopted = text;
+      },
+      complain: (cause) => this.log.warn({ cause }, 'cluster file ignored'),
+    });
   }
 }

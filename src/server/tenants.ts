@@ -1,4 +1,4 @@
-/** The server's tenants, and whose a token is. They have only code, and the list of tasks, in common. */
+/** The server's tenants, and whose a token is. */
 import { createHash, timingSafeEqual } from 'node:crypto';
 import { mkdir } from 'node:fs/promises';
 import { join } from 'node:path';
@@ -34,7 +34,7 @@ export class Tenants {
     const tenants = new Tenants();
     for (const { name, tokens, buckets, limits } of descriptions) {
       const log = areListed ? serverLog.child({ tenant: name }) : serverLog;
-      const dataFolder = dataDir ? await makeFolder(areListed ? join(dataDir, 'tenants', name) : dataDir) : undefined;
+      const dataFolder = dataDir ? await makeFolder(dataDir, areListed ? name : undefined) : undefined;
       const files = await Files.start({
         dataFolder,
         filesystems,
@@ -96,9 +96,11 @@ function onlyTenant({ token, bucket }: Config, schemes: readonly string[]): Tena
   return { name: 'default', tokens: token === undefined ? [] : [token], buckets, limits: {} };
 }
 
-async function makeFolder(path: string): Promise<Folder> {
+/** A listed tenant has a folder of its own, and the only tenant has the whole. */
+async function makeFolder(dataDir: string, tenant: string | undefined): Promise<Folder> {
+  const path = tenant ? join(dataDir, 'tenants', tenant) : dataDir;
   await mkdir(path, { recursive: true }).catch(({ message }: Error) => {
     throw new Error(`--data-dir is not a folder, and can't be made one (${message})`);
   });
-  return new Folder(path, '--data-dir');
+  return new Folder(path, tenant ? "the tenant's folder in --data-dir" : '--data-dir');
 }

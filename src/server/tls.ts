@@ -1,19 +1,17 @@
 /** The server's certificate, and whom it trusts for the other tasks'. */
 import { createPrivateKey, X509Certificate } from 'node:crypto';
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { Server } from 'node:tls';
 import { isDeepStrictEqual } from 'node:util';
 import type { Logger } from 'pino';
 import type { Trust } from '../runtime/cluster/peer.js';
 import type { Config } from './config.js';
-import { readSettingsFile, settingOf } from './settings-file.js';
+import { readSettingsFile, settingOf, watchSettings } from './settings-file.js';
 
 interface Identity {
   readonly cert: string;
   readonly key: string;
 }
 
-/** The content is polled, because a Secret changes by the swap of a link to a folder further up its path. */
 const pollMilliseconds = 2000;
 
 export class Tls {
@@ -30,19 +28,20 @@ export class Tls {
     private readonly read: () => Promise<Identity>,
   ) {}
 
-  /** New connections get a certificate that has been renewed. A mistake counts once it has been read twice in a row. */
-  async keepRenewed(server: Server, log: Logger): Promise<void> {
-    for (let mistakes = 0; server.listening; await sleep(pollMilliseconds, undefined, { ref: false })) {
-      try {
+  /** New connections get a certificate that has been renewed. */
+  keepRenewed(server: Server, log: Logger): Promise<void> {
+    return watchSettings({
+      milliseconds: pollMilliseconds,
+      isOver: () => !server.listening,
+      reload: async () => {
         const identity = await this.read();
-        mistakes = 0;
-        if (isDeepStrictEqual(identity, this.identity)) continue;
-        server.setSecureContext((this.identity = identity));
+        if (isDeepStrictEqual(identity, this.identity)) return;
+        server.setSecureContext(identity);
+        this.identity = identity;
         log.info('certificate renewed');
-      } catch (error) {
-        if (++mistakes === 2) log.warn({ cause: (error as Error).message }, 'certificate ignored');
-      }
-    }
+      },
+      complain: (cause) => log.warn({ cause }, 'certificate ignored'),
+    });
   }
 }
 

@@ -18,7 +18,7 @@ export interface TenantDescription {
 
 const shortestToken = 16;
 const tokenPattern = new RegExp(`^[!-~]{${shortestToken},}$`);
-const couldBeToken = new RegExp(`"(?:[^"\\\\\\s]|\\\\.){${shortestToken},}"`, 'g');
+const quotation = /"((?:[^"\\]|\\.)*)"/g;
 
 const token = z
   .custom<string>(
@@ -29,9 +29,12 @@ const token = z
 
 /** A body is read before its tenant has a say, so these are the same for all. */
 const serverWide = new Set(['jsonBytes', 'uploadBytes']);
-const limits = Object.entries(limitFlags)
-  .filter(([key]) => !serverWide.has(key))
-  .map(([key, [, most]]) => [key, z.int().min(1).max(most).optional()] as const);
+const limits = Object.entries(limitFlags).map(([key, [, most]]) => {
+  const value = serverWide.has(key)
+    ? z.custom<number>(() => false, 'this limit is the same for all tenants, so give it as a flag')
+    : z.int().min(1).max(most);
+  return [key, value.optional()] as const;
+});
 
 const oneOrMore = <Item extends z.ZodType>(item: Item) =>
   z.preprocess((given) => (given == null ? [] : [given].flat()), z.array(item).max(256));
@@ -53,11 +56,14 @@ export function parseTenants(text: string, schemes: readonly string[]): TenantDe
     buckets: buckets.map((bucket, index) => bucketOf(name, index, bucket, schemes)),
     limits: limits ?? {},
   }));
-  for (const [index, one] of tenants.entries()) for (const other of tenants.slice(0, index)) checkApart(other, one);
+  for (const [index, later] of tenants.entries()) {
+    for (const earlier of tenants.slice(0, index)) checkApart(earlier, later);
+  }
   return tenants;
 }
 
 function check(text: string): z.infer<typeof tokensFile> {
+  if (!text.trim()) throw new Error('It is empty.');
   try {
     // Unlike `JSON.parse`, this refuses a key that is given twice, and quotes one character of a mistake at most.
     return validate(tokensFile, parseLosslessly(text, null, Number), 'The file');
@@ -65,14 +71,24 @@ function check(text: string): z.infer<typeof tokensFile> {
     const { message } = error as Error;
     const position = error instanceof SyntaxError ? /\d+$/.exec(message)?.[0] : undefined;
     const line = text.slice(0, Number(position)).split('\n').length;
-    const told = position ? `It is not valid JSON, or repeats a key, on line ${line}.` : message;
+    const told = position
+      ? `It is not valid JSON (which has no comments or trailing commas), or repeats a key, on line ${line}.`
+      : message;
     // eslint-disable-next-line preserve-caught-error -- The cause may quote a token.
-    throw new Error(told.replace(couldBeToken, '"…"'));
+    throw new Error(withoutTokens(told));
   }
+}
+
+/** Leaves out each quotation that is long enough to hold a token. */
+function withoutTokens(message: string): string {
+  return message.replace(quotation, (quoted, text: string) =>
+    text.length < shortestToken || Object.hasOwn(limitFlags, text) ? quoted : '"…"',
+  );
 }
 
 function bucketOf(tenant: string, index: number, text: string, schemes: readonly string[]): string {
   try {
+    if (text.split('://').length > 2) throw new Error('Give several buckets as a list, with a string for each.');
     return parseBucket(text.trim(), schemes);
   } catch (cause) {
     throw new Error(`buckets[${index}] of the tenant ${quote(tenant)}: ${(cause as Error).message}`, { cause });

@@ -78,7 +78,7 @@ t.test('flags that do not go together stop the start', async (t) => {
     [{ task: 0 }, /^--task needs a cluster/],
     [{ cluster: workers('a:1'), clusterFile: 'cluster.json' }, /not both/],
     [{ cluster: '' }, /^--cluster: It is empty/],
-    [{ clusterFile: 'no-such.json' }, /^--cluster-file: "no-such.json" can't be read \(ENOENT\)/],
+    [{ clusterFile: 'no-such.json' }, /^--cluster-file: The file can't be read \(ENOENT\)/],
     [{ clusterFile: '.' }, /is not a file/],
   ]) {
     await t.rejects(Membership.from(config), { message });

@@ -1,7 +1,9 @@
 /** One tenant keeps one of everything, each named "prize". The others try every route and command, on both tasks. */
 import { existsSync, writeFileSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
+import { connect } from 'node:net';
 import { join } from 'node:path';
+import { text } from 'node:stream/consumers';
 import t from 'tap';
 import { commands } from '../../dist/protocol/commands.js';
 import { routes, streamPath } from '../../dist/routes/index.js';
@@ -29,7 +31,16 @@ const tenants = [
   { name: 'other', tokens: tokens.other, buckets: 'memory://other', limits: { sessions: 3 } },
 ];
 writeFileSync(tokensFile, JSON.stringify({ tenants }));
-const flags = ['--data-dir', folder, '--plugin', 'examples/memory-filesystem.js', '--engines', '1'];
+const flags = [
+  '--data-dir',
+  folder,
+  '--plugin',
+  'examples/memory-filesystem.js',
+  '--engines',
+  '1',
+  '--log-level',
+  'trace',
+];
 const { tasks } = await serveCluster(t, { worker: 2 }, { tokensFile, token: tokens.owner, flags });
 const devices = tasks.map(({ name }) => `${name}/device:CPU:0`);
 const meeting = { key: 'prize', sendDevice: devices[0], recvDevice: devices[1] };
@@ -225,6 +236,25 @@ t.test('a browser gets the docs with a token as its password, and nothing else',
   }
 });
 
-t.test('no token is logged', async (t) => {
-  t.notMatch(JSON.stringify(tasks.map(({ logs }) => logs)), 'token-of');
+t.test('no token is logged or repeated, even from a request that is malformed', async (t) => {
+  const [task] = tasks;
+  const authorization = `Bearer ${tokens.owner}`;
+  const badUrl = await task.call('GET', `/v1/%zz?token=${tokens.owner}`);
+  t.match(badUrl.error, { code: 'INVALID_ARGUMENT', message: /percent-encoding/ });
+  t.notMatch(String(badUrl.body), 'token-of');
+  await t.rejects(openStream(t, `${task.url}/v1/devices?token=${tokens.owner}`, { headers: { authorization } }), /400/);
+  for (const [header, reply] of [
+    ['Bad Name: 1', /^HTTP\/1.1 400 .*"code":"INVALID_ARGUMENT"/s],
+    [`Long: ${'x'.repeat(20_000)}`, /^HTTP\/1.1 431 .*"code":"RESOURCE_EXHAUSTED"/s],
+  ]) {
+    const socket = connect(task.port, '127.0.0.1');
+    socket.write(`GET /v1/devices HTTP/1.1\r\nAuthorization: ${authorization}\r\n${header}\r\n\r\n`);
+    t.match(await text(socket), reply);
+  }
+
+  const { id } = await task.session();
+  await eventually(() => task.logs.find(({ session, tenant }) => session === id && tenant === 'owner'));
+  const logged = JSON.stringify(tasks.map(({ logs }) => logs));
+  t.notMatch(logged, 'token-of');
+  t.notMatch(logged, [...Buffer.from('token-of')].join(), 'nor are its bytes');
 });

@@ -1,5 +1,6 @@
 import t from 'tap';
 import { checkExposure } from '../../dist/server/access.js';
+import { readSettingsFile } from '../../dist/server/settings-file.js';
 import { parseTenants } from '../../dist/server/tokens-file.js';
 
 const [token, another] = ['secret-secret-0001', 'secret-secret-0002'];
@@ -20,13 +21,14 @@ t.test('one token or bucket needs no list', async (t) => {
 t.test('a mistake is named, and no token is', async (t) => {
   const buckets = (...uris) => file({ ...first, buckets: uris[0] }, { ...second, buckets: uris[1] });
   for (const [text, message] of [
-    ['', /not valid JSON/],
+    ['', /is empty/],
     [token, /not valid JSON.*line 1/],
     [file(first).replace(`"${token}"`, token), /not valid JSON.*line 6/],
     [`{"${token}": 1, "${token}": 2}`, /repeats a key/],
     [JSON.stringify({ [token]: 'first' }), /unknown field/],
     [JSON.stringify(token), /must be an object/],
     [file(token), /tenants\[0\] must be an object/],
+    [file(`first: ${token}`), /tenants\[0\] must be an object/],
     [file(), /at least 1/],
     [file({ name: 'first', token }), /Did you mean "tokens"/],
     [file({ name: 'first' }), /needs a token/],
@@ -36,6 +38,8 @@ t.test('a mistake is named, and no token is', async (t) => {
     [file({ ...first, name: 'First' }), /lower-case letters/],
     [file({ ...first, limits: { session: 1 } }), /Did you mean "sessions"/],
     [file({ ...first, limits: { sessions: 0 } }), /limits.sessions must be at least 1/],
+    [file({ ...first, limits: { uploadBytes: 1 } }), /limits.uploadBytes .* the same for all tenants/],
+    [buckets('s3://weights/a, s3://weights/b'), /several buckets as a list/],
     [file(first, { ...second, name: 'first' }), /Two tenants are named "first"/],
     [file(first, { ...second, tokens: [another, token] }), /a token in common/],
     [buckets(token), /buckets\[0\] of the tenant "first": A bucket is/],
@@ -46,6 +50,13 @@ t.test('a mistake is named, and no token is', async (t) => {
     t.notMatch(error.message, 'secret');
   }
   t.equal(parseTenants(buckets('s3://weights/a', 's3://weights/ab'), []).length, 2);
+});
+
+t.test('a secret that is given in place of its file is not repeated', async (t) => {
+  await t.rejects(readSettingsFile(token), { message: /^The file can't be read \(ENOENT\)\.$/ });
+  await t.rejects(readSettingsFile(file(first)), {
+    message: /^The file can't be read \(\w+\)\. Give its path, and not its content\.$/,
+  });
 });
 
 t.test('beyond loopback, a server needs a token or leave to do without', async (t) => {
