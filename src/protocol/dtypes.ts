@@ -50,8 +50,13 @@ export function isInteger(dtype: Dtype): dtype is IntegerDtype {
   return dtype.includes('int');
 }
 
+/** The bytes of one element. */
+export function widthOf(dtype: FixedDtype): number {
+  return storage[dtype].BYTES_PER_ELEMENT;
+}
+
 export function bitsOf(dtype: FixedDtype): number {
-  return storage[dtype].BYTES_PER_ELEMENT * 8;
+  return widthOf(dtype) * 8;
 }
 
 export function integerRange(dtype: IntegerDtype): [lowest: bigint, highest: bigint] {

@@ -112,6 +112,10 @@ export function exhausted(message: string): EagerError {
   return new EagerError('RESOURCE_EXHAUSTED', message, { reason: 'LIMIT_EXCEEDED' });
 }
 
+export function unknownName(name: string, message: string): EagerError {
+  return new EagerError('NOT_FOUND', message, { reason: 'NAME_UNKNOWN', subject: name });
+}
+
 export function corrupt(message: string): EagerError {
   return new EagerError('DATA_LOSS', message);
 }

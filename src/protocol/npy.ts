@@ -1,5 +1,5 @@
 /** NumPy's `.npy` format, versions 1 to 3. */
-import { storage, type Dtype, type FixedDtype } from './dtypes.js';
+import { widthOf, type Dtype, type FixedDtype } from './dtypes.js';
 import { exhausted, invalid, quote } from './errors.js';
 import { maximumRank } from './limits.js';
 import {
@@ -111,7 +111,7 @@ export function readNpyHeader(start: Buffer): NpyHeader {
 /** undefined for a dtype that a session can't hold. */
 export function npyLayoutOf(typeCode: string): NpyLayout | undefined {
   const dtype = (Object.keys(typeCodes) as FixedDtype[]).find((candidate) => typeCodes[candidate] === typeCode);
-  if (dtype) return { dtype, unit: storage[dtype].BYTES_PER_ELEMENT, width: storage[dtype].BYTES_PER_ELEMENT };
+  if (dtype) return { dtype, unit: widthOf(dtype), width: widthOf(dtype) };
   if (!/^[US]\d{1,9}$/.test(typeCode)) return undefined;
   const unit = typeCode.startsWith('U') ? codePointBytes : 1;
   return { dtype: 'string', unit, width: unit * Number(typeCode.slice(1)) };

@@ -1,4 +1,4 @@
-import { storage, type Dtype, type FixedDtype } from './dtypes.js';
+import { storage, widthOf, type Dtype, type FixedDtype } from './dtypes.js';
 import { exhausted, invalid } from './errors.js';
 import { maximumStringBytes, stringOverhead } from './limits.js';
 
@@ -77,7 +77,7 @@ export function bytesOf(data: FixedData): Uint8Array<ArrayBuffer> {
 
 /** Views `bytes` as values of `dtype`, and copies them only when they are misaligned. */
 export function viewAs(dtype: FixedDtype, bytes: Uint8Array): FixedData {
-  const width = storage[dtype].BYTES_PER_ELEMENT;
+  const width = widthOf(dtype);
   const aligned = bytes.byteOffset % width === 0 ? bytes : new Uint8Array(bytes);
   return new storage[dtype](aligned.buffer as ArrayBuffer, aligned.byteOffset, aligned.byteLength / width);
 }
@@ -85,7 +85,7 @@ export function viewAs(dtype: FixedDtype, bytes: Uint8Array): FixedData {
 /** Checks a caller's little-endian bytes against their dtype and shape. With no shape they are a vector. */
 export function tensorFromBytes(dtype: Dtype, declaredShape: Shape | undefined, bytes: Uint8Array): HostTensor {
   if (dtype === 'string') throw invalid('Strings have no fixed width, so they travel as "data" and not as bytes.');
-  const width = storage[dtype].BYTES_PER_ELEMENT;
+  const width = widthOf(dtype);
   const shape = declaredShape ?? [Math.ceil(bytes.byteLength / width)];
   const expected = elementCount(shape) * width;
   if (bytes.byteLength !== expected) {

@@ -4,8 +4,9 @@ import type { EagerError } from '../protocol/errors.js';
 import { namesPromisedBy, pendingResultOf } from '../protocol/pending.js';
 import { parseCommand } from '../protocol/validate.js';
 import { microseconds } from './clock.js';
-import { ListContext, type Context, type ListOptions, type Report } from './commands/context.js';
+import type { Context, ListOptions, Report } from './commands/context.js';
 import { handle } from './commands/index.js';
+import { ListContext } from './commands/list-context.js';
 import type { Executor } from './executor.js';
 import { atOnce } from './names.js';
 import { partsOf, type Part, type Whole } from './part.js';
@@ -28,7 +29,10 @@ interface Mark {
   readonly error: EagerError;
 }
 
-const bearing = (mark: Mark | undefined, index: number) => (mark && mark.index < index ? mark.error : undefined);
+/** The mark's error, if the command at `index` comes after it. */
+function bearing(mark: Mark | undefined, index: number): EagerError | undefined {
+  return mark && mark.index < index ? mark.error : undefined;
+}
 
 async function untilRoom(part: Part, executor: Executor, isStopped: () => boolean): Promise<void> {
   executor.onRoom = () => part.wake();
@@ -49,6 +53,7 @@ export class CommandList implements Whole {
   /** They hold the commands up to the first that is malformed. */
   readonly #parts: Part[];
   readonly #malformed: EagerError | undefined;
+  /** The first failure of a command that was accepted. */
   #failure: Mark | undefined;
   /** Set once no further command may be accepted, to the error that the rest get. */
   #stop: Mark | undefined;
@@ -79,8 +84,9 @@ export class CommandList implements Whole {
     }
     this.#parts = partsOf(this, commands);
     this.#unaccepted = this.#parts.length;
-    for (const part of this.#parts)
+    for (const part of this.#parts) {
       for (let index = part.start; index < part.end; index++) this.tasks[index]!.part = part;
+    }
   }
 
   /** Whether the caller should be slowed, because an executor of this list is past its in-flight limit. */
@@ -138,7 +144,8 @@ export class CommandList implements Whole {
     const isStopped = (): boolean => bearing(this.#stop, part.next) !== undefined;
     if (!part.isControl && !turns.hasTurn(part)) await part.until(() => isStopped() || turns.hasTurn(part));
     for (; part.next < part.end && !isStopped(); part.next++) {
-      const [command, task] = [part.commands[part.next - part.start]!, this.tasks[part.next]!];
+      const command = part.commands[part.next - part.start]!;
+      const task = this.tasks[part.next]!;
       const executor = this.#findExecutor(part, task);
       if (!executor) continue;
       if (part.isControl) {
@@ -207,6 +214,7 @@ export class CommandList implements Whole {
     );
   }
 
+  /** Hands a command to its executor once its handler has returned a report, or has thrown. */
   #enqueue(context: Context, report: Report | undefined, thrown?: unknown): void {
     const { task, executor } = context;
     // The executor may have failed while the handler was waiting.

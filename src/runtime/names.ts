@@ -1,5 +1,5 @@
 /** A session's one namespace, and a list's view of it. */
-import { EagerError, exhausted, invalid, quote } from '../protocol/errors.js';
+import { EagerError, exhausted, invalid, quote, unknownName } from '../protocol/errors.js';
 import type { Change, Task } from './task.js';
 
 /** Whatever can have a name. A name owns one reference to it. */
@@ -64,10 +64,7 @@ export class Names {
     if (resource)
       throw invalid(`${quote(name)} is ${(resource.constructor as unknown as Kind<Resource>).noun}, not ${kind.noun}.`);
     const hint = isListName(name) ? ' A name that begins with $ ends with its list of commands.' : (kind.hint ?? '');
-    throw new EagerError('NOT_FOUND', `Nothing is named ${quote(name)}, where ${kind.noun} is needed.${hint}`, {
-      reason: 'NAME_UNKNOWN',
-      subject: name,
-    });
+    throw unknownName(name, `Nothing is named ${quote(name)}, where ${kind.noun} is needed.${hint}`);
   }
 
   startingWith(prefix: string): [name: string, resource: Resource][] {

@@ -1,6 +1,6 @@
 /** Moves stored tensors to devices, with only a few pieces in the server at a time. */
 import { discard } from '../../protocol/discard.js';
-import { storage, type Dtype, type FixedDtype } from '../../protocol/dtypes.js';
+import { widthOf, type Dtype, type FixedDtype } from '../../protocol/dtypes.js';
 import { EagerError, exhausted, labelled, quote } from '../../protocol/errors.js';
 import { checkByteLength, elementCount, viewAs, type HostTensor } from '../../protocol/tensor.js';
 import { pieceBytes, type StoredTensor } from '../../storage/checkpoints/checkpoint.js';
@@ -26,7 +26,7 @@ export function dtypeOf({ name, dtype, storedDtype }: StoredTensor): Dtype {
 /** What it will take once it is restored. For strings that is an estimate. */
 function sizeOf(stored: StoredTensor): number {
   const dtype = dtypeOf(stored);
-  return dtype === 'string' ? stored.storedBytes : elementCount(stored.shape) * storage[dtype].BYTES_PER_ELEMENT;
+  return dtype === 'string' ? stored.storedBytes : elementCount(stored.shape) * widthOf(dtype);
 }
 
 export class Loader {

@@ -1,5 +1,5 @@
 /** Opens a checkpoint for a command, and finds tensors in it. */
-import { EagerError, quote } from '../../protocol/errors.js';
+import { quote, unknownName } from '../../protocol/errors.js';
 import { didYouMean } from '../../protocol/suggest.js';
 import type { Checkpoint, StoredTensor } from '../../storage/checkpoints/checkpoint.js';
 import type { Context } from '../commands/context.js';
@@ -29,8 +29,5 @@ export function storedIn({ tensors }: Checkpoint, name: string): StoredTensor {
   // An object-based checkpoint's names have a suffix that people leave out.
   const longer = [...tensors.keys()].find((known) => known.startsWith(`${name}/.`));
   const hint = longer === undefined ? didYouMean(name, tensors.keys()) : ` Did you mean ${JSON.stringify(longer)}?`;
-  throw new EagerError('NOT_FOUND', `It has no tensor ${quote(name)}.${hint}`, {
-    reason: 'NAME_UNKNOWN',
-    subject: name,
-  });
+  throw unknownName(name, `It has no tensor ${quote(name)}.${hint}`);
 }

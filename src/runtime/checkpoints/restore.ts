@@ -1,6 +1,6 @@
 /** Everything is read before anything is assigned or named, so a restore takes effect whole or not at all. */
 import type { Command, Result } from '../../protocol/commands.js';
-import { EagerError, invalid, quote } from '../../protocol/errors.js';
+import { invalid, quote, unknownName } from '../../protocol/errors.js';
 import { maximumNameLength } from '../../protocol/limits.js';
 import { formatDimensions } from '../../protocol/ports.js';
 import { formatShape } from '../../protocol/tensor.js';
@@ -88,7 +88,7 @@ function leftOut(prefix: string, restored: readonly Wanted[], { names }: Context
   if (missing.length === 0 || missing.length < variables.length || prefix === '') return missing;
   const example = restored[0] ? `, and its first tensor would be ${quote(restored[0].name)}` : '';
   const message = `It has none of the variables with this prefix, such as ${quote(missing[0])}${example}. The prefix goes before each stored name.`;
-  throw new EagerError('NOT_FOUND', message, { reason: 'NAME_UNKNOWN', subject: missing[0]!.slice(prefix.length) });
+  throw unknownName(missing[0]!.slice(prefix.length), message);
 }
 
 function restorationOf({ name, stored }: Wanted, context: Context): Restoration {

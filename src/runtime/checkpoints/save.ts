@@ -1,7 +1,7 @@
 /** Takes its values in one moment, and then writes them at leisure, since tensors never change. */
 import { PassThrough } from 'node:stream';
 import type { Command } from '../../protocol/commands.js';
-import { EagerError, invalid, quote } from '../../protocol/errors.js';
+import { EagerError, invalid, quote, unknownName } from '../../protocol/errors.js';
 import { byteLengthOf, bytesOf, type FixedData } from '../../protocol/tensor.js';
 import { pieceBytes } from '../../storage/checkpoints/checkpoint.js';
 import { isAlsoPrefix } from '../../storage/checkpoints/tensorflow/prefix.js';
@@ -65,10 +65,7 @@ function everything(prefix: string, { names }: Context): [stored: string, name: 
     .startingWith(prefix)
     .filter(([, resource]) => [Variable, Handle, Failure].some((kind) => resource instanceof kind));
   if (found.length > 0) return found.map(([name]) => [name.slice(prefix.length), name]);
-  throw new EagerError('NOT_FOUND', `No tensor or variable has a name that begins with ${quote(prefix)}.`, {
-    reason: 'NAME_UNKNOWN',
-    subject: prefix,
-  });
+  throw unknownName(prefix, `No tensor or variable has a name that begins with ${quote(prefix)}.`);
 }
 
 /** No tape watches what is only saved. */

@@ -1,7 +1,13 @@
-import { randomUUID } from 'node:crypto';
 import { largeBytes } from '../../protocol/discard.js';
 import type { EagerError } from '../../protocol/errors.js';
-import type { Computation, Device, DeviceStep, Errand, Guest, Incarnation } from '../devices/device.js';
+import {
+  newIncarnation,
+  type Computation,
+  type Device,
+  type DeviceStep,
+  type Errand,
+  type Guest,
+} from '../devices/device.js';
 import { Verdicts } from '../devices/verdicts.js';
 import { unavailable } from './peer.js';
 import type { RemoteTask } from './remote-tasks.js';
@@ -73,8 +79,4 @@ export class RemoteDevice implements Device {
 
   /** All of a task's devices end together. */
   close(): void {}
-}
-
-function newIncarnation(): Incarnation {
-  return { id: randomUUID(), tensors: 0, bytes: 0 };
 }

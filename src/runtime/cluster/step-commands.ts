@@ -1,6 +1,6 @@
 /** A device's steps as the commands that another task takes, and their results as the steps' outcomes. */
 import type { Result } from '../../protocol/commands.js';
-import { storage } from '../../protocol/dtypes.js';
+import { widthOf, type FixedDtype } from '../../protocol/dtypes.js';
 import type { HandleOutput, TensorInput, TensorOutput } from '../../protocol/schemas.js';
 import { decodeTensor, encodeTensor } from '../../protocol/tensor-json.js';
 import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
@@ -100,7 +100,7 @@ export function factsIn(result: Result): OutputFacts[] {
     .filter((handle) => handle !== null)
     .map(({ dtype, shape }) => ({
       shape: shape as Shape,
-      byteLength: elementCount(shape as Shape) * storage[dtype as keyof typeof storage].BYTES_PER_ELEMENT,
+      byteLength: elementCount(shape as Shape) * widthOf(dtype as FixedDtype),
     }));
 }
 

@@ -11,7 +11,7 @@ import type { Handle } from '../handle.js';
 import { batcherFor, callBatched } from '../serving/batched-call.js';
 import type { Context, Handlers } from './context.js';
 import { givenAs, shaped, type Given } from './given.js';
-import { deliver } from './outputs.js';
+import { countOf, deliver } from './outputs.js';
 
 export const callHandlers: Handlers<'call'> = {
   call(command, context) {
@@ -89,7 +89,7 @@ export function reporter(
         context,
       );
   }
-  const count = Array.isArray(outputs) ? outputs.length : (outputs ?? ports.length);
+  const count = countOf(outputs, ports.length);
   if (count > ports.length) throw invalid(`It has the outputs ${listOf(ports)}, and ${count} were asked for.`);
   return (results) => deliver({ outputs, fetch, replace }, results.slice(0, count), context);
 }

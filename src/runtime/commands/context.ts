@@ -1,38 +1,28 @@
 /** What a command's handler may use. */
 import type { Command, CommandType, Progress, Result } from '../../protocol/commands.js';
-import { storage } from '../../protocol/dtypes.js';
-import { exhausted, invalid, within, EagerError } from '../../protocol/errors.js';
-import { maximumJsonReplyBytes, maximumRank } from '../../protocol/limits.js';
-import type { Encoding, Operand, TensorOutput } from '../../protocol/schemas.js';
-import { decodeTensor, encodeTensor, jsonLengthOf } from '../../protocol/tensor-json.js';
-import {
-  byteLengthOf,
-  checkByteLength,
-  copyOf,
-  elementCount,
-  type HostTensor,
-  type Shape,
-} from '../../protocol/tensor.js';
+import { invalid, within, EagerError } from '../../protocol/errors.js';
+import { maximumRank } from '../../protocol/limits.js';
+import type { Operand } from '../../protocol/schemas.js';
+import { decodeTensor } from '../../protocol/tensor-json.js';
+import { byteLengthOf, checkByteLength, copyOf, type HostTensor } from '../../protocol/tensor.js';
 import { isNonFinite } from '../../protocol/values.js';
 import type { Tape } from '../autodiff/tape.js';
 import type { Device } from '../devices/device.js';
-import { EagerEmitter } from '../emitter.js';
-import { Executor } from '../executor.js';
-import { TraceNames } from '../functions/trace-names.js';
-import { Trace } from '../functions/trace.js';
+import type { Executor } from '../executor.js';
+import type { Trace } from '../functions/trace.js';
 import { Handle } from '../handle.js';
-import { Failure, isListName, Names, type Resource } from '../names.js';
+import { Failure, type Names, type Resource } from '../names.js';
 import { isBare, type Bare } from '../ops/operands.js';
-import { Composite, packed, unevenComponents } from '../placement/composite.js';
-import { plainFor } from '../placement/copies.js';
+import { packed, unevenComponents } from '../placement/composite.js';
 import { CustomDevice } from '../placement/custom-device.js';
 import type { Target } from '../placement/placement.js';
 import type { Wait } from '../queues/blocking.js';
 import type { Session } from '../session.js';
-import { appended, none } from '../short-lists.js';
+import { appended } from '../short-lists.js';
 import { aborted, Step, type Task } from '../task.js';
-import { ownExecutor } from '../turns.js';
 import { Variable } from '../variables/variable.js';
+import type { ListContext } from './list-context.js';
+import { readable } from './reads.js';
 
 export interface ListOptions {
   /** What `bytes` ranges in the commands point into. It is only lent, until the commands have settled. */
@@ -57,69 +47,6 @@ export type Handler<Type extends CommandType> = (
   context: Context,
 ) => Report<Type> | Promise<Report<Type>>;
 export type Handlers<Types extends CommandType> = { [Type in Types]: Handler<Type> };
-
-/** What the commands of one list share. */
-export class ListContext {
-  readonly names: Names;
-  #traceNames: Map<Trace, TraceNames> | undefined;
-  #jsonBytes = 0;
-  #binaryBytes = 0;
-
-  constructor(
-    readonly session: Session,
-    readonly options: ListOptions,
-  ) {
-    this.names = new Names(session.namespace, session.limits.names);
-  }
-
-  for(task: Task, executor: Executor, halt: EagerError | undefined): Context {
-    task.isDelegated = this.session.forTask !== undefined;
-    return new Context(this, task, executor, halt, executor.trace, { resources: none });
-  }
-
-  namesIn(trace: Trace | undefined): Names {
-    if (!trace) return this.names;
-    let names = (this.#traceNames ??= new Map<Trace, TraceNames>()).get(trace);
-    if (!names) {
-      names = new TraceNames(trace, this.namesIn(trace.parent), this.session.limits.names);
-      this.#traceNames.set(trace, names);
-    }
-    return names;
-  }
-
-  /** Frees what belongs to the list, which includes an unfinished trace whose name does. */
-  end(): void {
-    this.names.end();
-    for (const [trace, names] of this.#traceNames ?? []) {
-      names.end();
-      if (isListName(trace.functionName)) trace.close();
-    }
-  }
-
-  executorNamed(name: string): Executor {
-    return name === ownExecutor ? this.session.executor : this.names.get(name, Executor);
-  }
-
-  findExecutor(name: string): Executor | undefined {
-    const found = name === ownExecutor ? this.session.executor : this.names.find(name);
-    return found instanceof Executor ? found : undefined;
-  }
-
-  /** Counts a value against what one list may read. */
-  chargeReply(jsonBytes: number, byteLength: number): void {
-    if (this.#jsonBytes + jsonBytes > maximumJsonReplyBytes) {
-      throw exhausted(
-        `One list of commands may read ${maximumJsonReplyBytes} bytes of JSON. Read less at once, or read it as bytes.`,
-      );
-    }
-    const limit = Math.max(this.session.limits.tensorBytes, maximumJsonReplyBytes);
-    if (this.#binaryBytes + byteLength > limit) {
-      throw exhausted(`One list of commands may read ${limit} bytes (--max-tensor-bytes). Read less at once.`);
-    }
-    this.#jsonBytes += jsonBytes;
-    this.#binaryBytes += byteLength;
-  }
-}
 
 /** One command's view of its session. */
 export class Context {
@@ -186,8 +113,10 @@ export class Context {
   valueOf(variable: Variable): Handle {
     const value = this.hold(variable.read(this.task));
     for (const tape of this.tapes) {
-      for (const [at, component] of tape.recording ? this.componentsOf(value).entries() : [])
-        tape.watch(component, variable.identityOf(at));
+      if (!tape.recording) continue;
+      for (const [position, component] of this.componentsOf(value).entries()) {
+        tape.watch(component, variable.identityOf(position));
+      }
     }
     return value;
   }
@@ -230,46 +159,6 @@ export class Context {
     if (value.data.length <= 2 * maximumRank) handle.constant = copyOf(value);
     new Step(this.task, device, { kind: 'put', value }, [], [handle]);
     return this.hold(handle);
-  }
-
-  checkEncoding(encoding: Encoding): void {
-    if (encoding === 'bytes' && !this.shared.options.binary) {
-      throw invalid('The "bytes" encoding needs the WebSocket. Use "base64", or a GET with an Accept header.');
-    }
-  }
-
-  /** Queues a read. The returned function gives the values, once the command's steps have run. */
-  read(given: Handle, encoding: Encoding): () => TensorOutput {
-    const handle = this.#readable(given);
-    this.checkEncoding(encoding);
-    if (handle.device instanceof Trace) {
-      const message =
-        'A tensor in a trace has no value to read. Make it an output in trace.end, and call the function.';
-      throw new EagerError('FAILED_PRECONDITION', message);
-    }
-    this.task.waits = true;
-    const { dtype, shape } = handle;
-    const charge = (sizes: Shape, strings?: string[]): void => {
-      const elements = elementCount(sizes);
-      const byteLength =
-        dtype === 'string' ? JSON.stringify(strings).length : elements * storage[dtype].BYTES_PER_ELEMENT;
-      this.shared.chargeReply(
-        dtype === 'string' ? byteLength : jsonLengthOf(elements, byteLength, encoding),
-        byteLength,
-      );
-      this.task.replyBytes += byteLength;
-    };
-    // Where the size is known, too large a read is refused before anything is moved.
-    const isSized = shape !== undefined && dtype !== 'string';
-    if (isSized) charge(shape);
-    const step = new Step(this.task, handle.device, { kind: 'read' }, [handle], []);
-    return () => {
-      // It may be the value of an update that was taken back after the read had run.
-      if (handle.failure) throw handle.failure;
-      const value = step.value!;
-      if (!isSized) charge(value.shape, value.data as string[]);
-      return encodeTensor(value, encoding);
-    };
   }
 
   /**
@@ -330,7 +219,9 @@ export class Context {
 
   /** Waits for the operands that other executors are still making. */
   async untilOperandsReady(): Promise<void> {
-    for (const held of this.held.resources) if (held instanceof Handle && held.state === 'pending') await this.untilReady(held);
+    for (const held of this.held.resources) {
+      if (held instanceof Handle && held.state === 'pending') await this.untilReady(held);
+    }
   }
 
   /** Waits until everything before this command has succeeded, and so have its own steps so far. */
@@ -342,18 +233,12 @@ export class Context {
   /** Brings values to the server, which implies catching up. */
   async fetch(handles: readonly Handle[]): Promise<HostTensor[]> {
     const steps = handles
-      .map((handle) => this.#readable(handle))
+      .map((handle) => readable(this, handle))
       .map((handle) => new Step(this.task, handle.device, { kind: 'read' }, [handle], []));
     await this.catchUp();
     const values = steps.map(({ value }) => value!);
     // The steps last as long as the command, which may fetch far more than the server should hold.
     for (const step of steps) step.value = undefined;
     return values;
-  }
-
-  #readable(handle: Handle): Handle {
-    return handle instanceof Composite
-      ? plainFor(new EagerEmitter(this.in(undefined), { tapes: [] }), handle, undefined)
-      : handle;
   }
 }

@@ -17,7 +17,7 @@ import { CustomDevice } from '../placement/custom-device.js';
 import { refusalOf } from '../placement/dispatch.js';
 import { waitUpTo } from '../queues/blocking.js';
 import type { Context, Handlers } from './context.js';
-import { deliver } from './outputs.js';
+import { countOf, deliver } from './outputs.js';
 import { keep, valueOf } from './tensors.js';
 
 export const deviceHandlers: Handlers<'copy' | 'device.check' | 'device.create' | 'pack' | 'unpack'> = {
@@ -79,7 +79,7 @@ export const deviceHandlers: Handlers<'copy' | 'device.check' | 'device.create' 
       return emitter.attempt(() => {
         const parts =
           place instanceof CustomDevice ? place.unpack(emitter, whole) : whole.parts.map((part) => emitter.fresh(part));
-        const count = Array.isArray(command.outputs) ? command.outputs.length : (command.outputs ?? parts.length);
+        const count = countOf(command.outputs, parts.length);
         if (count !== parts.length) throw invalid(`It has ${parts.length} components, but "outputs" has ${count}.`);
         return deliver(command, parts, context);
       });

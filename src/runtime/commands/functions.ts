@@ -11,6 +11,7 @@ import { importFunction } from '../functions/import.js';
 import { bindFunction, findFunction, signatureOf, withFunctions } from '../functions/registry.js';
 import { PrivateVariable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
+import { chargeReply, checkEncoding } from './reads.js';
 
 type Types = 'function.import' | 'function.describe' | 'function.cut' | 'function.export';
 
@@ -66,15 +67,14 @@ export const functionHandlers: Handlers<Types> = {
     about(command, async () => {
       const { name, uri } = command;
       const encoding = command.encoding ?? 'base64';
-      context.checkEncoding(encoding);
+      checkEncoding(context, encoding);
       context.task.waits = true;
       const bytes = await withFunctions(context, [name], () => exportFunction(findFunction(context, name), context));
       if (uri != null) {
         await context.waitFor(context.session.files.write(uri, bytes));
         return () => ({});
       }
-      context.shared.chargeReply(jsonLengthOf(0, bytes.length, encoding), bytes.length);
-      context.task.replyBytes += bytes.length;
+      chargeReply(context, jsonLengthOf(0, bytes.length, encoding), bytes.length);
       const buffer = Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
       return () => (encoding === 'bytes' ? { bytes } : { onnx: buffer.toString('base64') });
     }),

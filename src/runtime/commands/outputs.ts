@@ -3,6 +3,7 @@ import { invalid, quote } from '../../protocol/errors.js';
 import { findRepeat } from '../../protocol/repeats.js';
 import type { Handle } from '../handle.js';
 import type { Context } from './context.js';
+import { queueRead } from './reads.js';
 import { describeHandle } from './tensors.js';
 
 type OutputFields = Pick<Command<'op'>, 'outputs' | 'fetch' | 'replace'>;
@@ -28,9 +29,14 @@ export function deliver(
     if (!handle || given === null) return null;
     const name = given ?? (encoding ? undefined : context.session.freshName());
     if (name !== undefined) context.names.bind(context.task, name, handle.claim(), replace);
-    return { name, handle, values: encoding ? context.read(handle, encoding) : undefined };
+    return { name, handle, values: encoding ? queueRead(context, handle, encoding) : undefined };
   });
   return () => ({
     outputs: outputs.map((output) => output && { ...describeHandle(output.name, output.handle), ...output.values?.() }),
   });
+}
+
+/** How many outputs a command asks for. Left out, it is all that there are. */
+export function countOf(outputs: OutputFields['outputs'], available: number): number {
+  return Array.isArray(outputs) ? outputs.length : (outputs ?? available);
 }

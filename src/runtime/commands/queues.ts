@@ -10,7 +10,8 @@ import { blocking } from '../queues/blocking.js';
 import { PrivateQueue, Queue, RemoteQueue, SharedQueue } from '../queues/queue.js';
 import type { Context, Handlers } from './context.js';
 import type { Given } from './given.js';
-import { deliver } from './outputs.js';
+import { countOf, deliver } from './outputs.js';
+import { checkEncoding } from './reads.js';
 import { valueOf } from './tensors.js';
 
 const untraceable = 'A function cannot use a queue. Do that before or after the call.';
@@ -40,9 +41,9 @@ export const queueHandlers: Handlers<'queue.create' | 'queue.enqueue' | 'queue.d
         queue.target ??
         (queue instanceof PrivateQueue ? undefined : placement.default);
       for (const name of Array.isArray(outputs) ? outputs : []) if (name) context.names.checkFree(name, replace);
-      if (typeof fetch === 'string') context.checkEncoding(fetch);
+      if (typeof fetch === 'string') checkEncoding(context, fetch);
       const values = await blocking(context, () => queue.dequeue(context, command));
-      const count = Array.isArray(outputs) ? outputs.length : (outputs ?? values.length);
+      const count = countOf(outputs, values.length);
       if (count !== values.length) {
         throw invalid(`The element has ${values.length} tensors, but "outputs" has ${count}. It stays in the queue.`);
       }

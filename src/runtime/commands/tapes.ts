@@ -14,7 +14,7 @@ import { RemoteVariable } from '../variables/remote-variable.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers, Report } from './context.js';
 import { givenAs } from './given.js';
-import { deliver } from './outputs.js';
+import { countOf, deliver } from './outputs.js';
 
 export const tapeHandlers: Handlers<'tape.start' | 'tape.watch' | 'tape.stop' | 'tape.gradient'> = {
   'tape.start'({ name, watch: watched, persistent, replace }, context) {
@@ -162,7 +162,7 @@ function isPresent<Item extends Followed | Term>(item: Item | undefined): item i
 }
 
 function checkCounts({ targets, sources, outputs, outputGradients }: Command<'tape.gradient'>): void {
-  const count = Array.isArray(outputs) ? outputs.length : (outputs ?? sources.length);
+  const count = countOf(outputs, sources.length);
   if (count !== sources.length) throw invalid(`There are ${sources.length} sources, but "outputs" has ${count}.`);
   if (outputGradients && outputGradients.length !== targets.length) {
     throw invalid(`There are ${targets.length} targets, but "outputGradients" has ${outputGradients.length}.`);

@@ -13,6 +13,7 @@ import { emptyResult } from '../task.js';
 import { RemoteVariable } from '../variables/remote-variable.js';
 import { Variable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
+import { queueRead } from './reads.js';
 
 export function describeHandle(name: string | undefined, { dtype, shape, dimensions, place }: Summary): HandleOutput {
   return { name, dtype, shape: shape ?? publicShape(dimensions), device: place.name };
@@ -57,7 +58,7 @@ export const tensorHandlers: Handlers<'put' | 'read' | 'describe' | 'release'> =
       return emitter.attempt(() => keep(name, emitter.fresh(value), replace, context));
     }),
 
-  read: ({ name, encoding }, context) => context.read(context.tensor(name), encoding ?? 'data'),
+  read: ({ name, encoding }, context) => queueRead(context, context.tensor(name), encoding ?? 'data'),
 
   describe({ name }, context) {
     const resource = context.names.find(name);

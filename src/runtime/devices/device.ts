@@ -1,3 +1,4 @@
+import { randomUUID } from 'node:crypto';
 import type { Result } from '../../protocol/commands.js';
 import type { Dtype } from '../../protocol/dtypes.js';
 import type { EagerError } from '../../protocol/errors.js';
@@ -90,6 +91,10 @@ export interface Incarnation {
   hostBytes?: number;
   /** Why this life ended, which is also what became of its tensors. */
   failure?: EagerError;
+}
+
+export function newIncarnation(): Incarnation {
+  return { id: randomUUID(), tensors: 0, bytes: 0 };
 }
 
 /** Whatever a tensor can be said to be on. */

@@ -1,10 +1,9 @@
-import { randomUUID } from 'node:crypto';
 import { EagerError } from '../../protocol/errors.js';
 import type { ClusteringOptions, SessionOptions } from '../../protocol/sessions.js';
 import type { Clustering } from '../engine/wire.js';
 import type { SharedValue } from '../variables/shared.js';
 import { usableCores } from './cores.js';
-import type { Device, DeviceStep, Incarnation } from './device.js';
+import { newIncarnation, type Device, type DeviceStep } from './device.js';
 import type { EnginePool, Lease, Purpose } from './engine-pool.js';
 
 export const cpuName = (task: string, index: number): string => `${task}/device:CPU:${index}`;
@@ -81,10 +80,6 @@ export class LocalDevice implements Device {
     this.incarnation = newIncarnation();
     this.#lease = undefined;
   };
-}
-
-function newIncarnation(): Incarnation {
-  return { id: randomUUID(), tensors: 0, bytes: 0 };
 }
 
 export function clusteringOf(options: ClusteringOptions): Clustering | undefined {

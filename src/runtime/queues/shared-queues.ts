@@ -1,7 +1,8 @@
 /** Shared queues' elements. They live in the server, and so outlive any session and any engine. */
-import { EagerError, exhausted, quote } from '../../protocol/errors.js';
+import { EagerError, quote } from '../../protocol/errors.js';
 import type { Limits } from '../../protocol/limits.js';
 import type { HostTensor } from '../../protocol/tensor.js';
+import { SharedObjects, unknownShared } from '../shared-objects.js';
 import type { Wait } from './blocking.js';
 import { Channel } from './channel.js';
 import { chargeFor, Quota } from './quota.js';
@@ -36,7 +37,7 @@ export class SharedElements {
   }
 
   end(): void {
-    for (const element of this.channel.end(unknownQueue(this.name))) this.#count(element, -1);
+    for (const element of this.channel.end(unknownShared('queue', this.name))) this.#count(element, -1);
   }
 
   #count(element: HostTensor[], sign: 1 | -1): HostTensor[] {
@@ -48,35 +49,17 @@ export class SharedElements {
 }
 
 /** A tenant's shared queues on this task, by name. */
-export class SharedQueues {
-  readonly #queues = new Map<string, SharedElements>();
+export class SharedQueues extends SharedObjects<SharedElements> {
   readonly #quota: Quota;
 
-  constructor(private readonly limits: Limits) {
+  constructor(limits: Limits) {
+    super('queue', limits);
     this.#quota = new Quota(limits.sharedBytes, 'Shared queues', '--max-shared-bytes');
-  }
-
-  list(): SharedElements[] {
-    return [...this.#queues.values()];
-  }
-
-  find(name: string): SharedElements | undefined {
-    return this.#queues.get(name);
-  }
-
-  get(name: string): SharedElements {
-    const queue = this.find(name);
-    if (!queue) throw unknownQueue(name);
-    return queue;
   }
 
   /** Makes it if it is not there, and there is a capacity to make it with. */
   attach(name: string, capacity: number | null | undefined): SharedElements {
-    if (capacity != null && !this.#queues.has(name)) {
-      const { names } = this.limits;
-      if (this.#queues.size >= names) throw exhausted(`There may be ${names} shared queues (--max-names).`);
-      this.#queues.set(name, new SharedElements(name, capacity, this.#quota));
-    }
+    if (capacity != null && !this.find(name)) this.add(new SharedElements(name, capacity, this.#quota));
     const queue = this.get(name);
     const own = queue.channel.capacity;
     if ((capacity ?? own) === own) return queue;
@@ -87,12 +70,6 @@ export class SharedQueues {
   }
 
   delete(name: string): void {
-    this.get(name).end();
-    this.#queues.delete(name);
+    this.take(name).end();
   }
-}
-
-function unknownQueue(name: string): EagerError {
-  const message = `There is no shared queue ${quote(name)}. It was never created, or was deleted.`;
-  return new EagerError('NOT_FOUND', message, { reason: 'NAME_UNKNOWN', subject: name });
 }

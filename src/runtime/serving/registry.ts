@@ -2,7 +2,7 @@
 import { posix } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
-import { EagerError, exhausted, invalid, publicError, quote, within } from '../../protocol/errors.js';
+import { EagerError, exhausted, invalid, publicError, quote, unknownName, within } from '../../protocol/errors.js';
 import { maximumNameLength, type Limits } from '../../protocol/limits.js';
 import { settingsOf, type Batching } from '../../protocol/served.js';
 import { didYouMean } from '../../protocol/suggest.js';
@@ -74,10 +74,7 @@ export class ServedFunctions {
     if (served) return served;
     const detail = this.#troubles.get(name);
     const hint = detail ? ` Its file can't be loaded: ${detail}` : didYouMean(name, [...this.#served.keys()]);
-    throw new EagerError('NOT_FOUND', `No function is served as ${quote(name)}.${hint}`, {
-      reason: 'NAME_UNKNOWN',
-      subject: name,
-    });
+    throw unknownName(name, `No function is served as ${quote(name)}.${hint}`);
   }
 
   /** Serves a file that has only just been dropped, without waiting for the next scan. */

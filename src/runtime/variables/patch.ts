@@ -1,5 +1,5 @@
 /** A change to some rows of a value. The server and the engines each apply it to their own copy. */
-import { storage } from '../../protocol/dtypes.js';
+import { widthOf } from '../../protocol/dtypes.js';
 import { bytesOf, copyOf, elementCount, viewAs, type FixedData, type HostTensor } from '../../protocol/tensor.js';
 
 export interface Patch {
@@ -34,7 +34,7 @@ function append({ dtype, shape: [rows, ...rest], data }: HostTensor, added: Host
   const length = old.length + more.length;
   let { buffer } = old;
   if (filledBytes.get(buffer) !== old.length || buffer.byteLength < length) {
-    const width = storage[dtype].BYTES_PER_ELEMENT;
+    const width = widthOf(dtype);
     buffer = new ArrayBuffer(Math.ceil((length * growth) / width) * width);
     new Uint8Array(buffer).set(old);
   }

@@ -1,9 +1,10 @@
 /** Shared variables' values. They live in the server, and so outlive any session and any engine. */
-import { EagerError, exhausted, quote } from '../../protocol/errors.js';
+import { exhausted } from '../../protocol/errors.js';
 import type { Limits } from '../../protocol/limits.js';
 import { byteLengthOf, checkByteLength, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import type { Device } from '../devices/device.js';
 import type { Handle } from '../handle.js';
+import { SharedObjects, unknownShared } from '../shared-objects.js';
 import { applyPatch, type Patch } from './patch.js';
 import type { DeclaredShape } from './variable.js';
 
@@ -79,7 +80,10 @@ export class SharedValue {
     this.version++;
     this.handles = new WeakMap();
     if ('data' in change) {
-      [this.#tensor, this.#patches, this.#patchBytes, this.#lent] = [change, [], 0, false];
+      this.#tensor = change;
+      this.#patches = [];
+      this.#patchBytes = 0;
+      this.#lent = false;
       this.byteLength = byteLengthOf(change);
       return;
     }
@@ -95,34 +99,19 @@ export class SharedValue {
 }
 
 /** A tenant's shared variables, by name. */
-export class SharedVariables {
-  readonly #values = new Map<string, SharedValue>();
+export class SharedVariables extends SharedObjects<SharedValue> {
   #bytes = 0;
 
-  constructor(private readonly limits: Limits) {}
-
-  list(): SharedValue[] {
-    return [...this.#values.values()];
-  }
-
-  find(name: string): SharedValue | undefined {
-    return this.#values.get(name);
-  }
-
-  get(name: string): SharedValue {
-    const value = this.find(name);
-    if (!value) throw unknownVariable(name);
-    return value;
+  constructor(limits: Limits) {
+    super('variable', limits);
   }
 
   /** Takes `tensor` over. */
   create(name: string, declared: DeclaredShape, tensor: HostTensor): SharedValue {
-    const { names } = this.limits;
-    if (this.#values.size >= names) throw exhausted(`There may be ${names} shared variables (--max-names).`);
     const value = new SharedValue(name, declared, tensor);
     checkByteLength(tensor.dtype, tensor.shape, value.byteLength, this.limits.tensorBytes);
     this.#checkRoom(value.byteLength);
-    this.#values.set(name, value);
+    this.add(value);
     this.#bytes += value.byteLength;
     return value;
   }
@@ -131,10 +120,11 @@ export class SharedVariables {
   update(changes: ReadonlyMap<SharedValue, HostTensor | Patch>): void {
     let growth = 0;
     for (const [value, change] of changes) {
-      if (value.deleted) throw unknownVariable(value.name);
+      if (value.deleted) throw unknownShared('variable', value.name);
       const { shape, byteLength } = value.sizeAfter(change);
       checkByteLength(value.layout.dtype, shape, byteLength, this.limits.tensorBytes);
-      this.#checkRoom((growth += byteLength - value.byteLength));
+      growth += byteLength - value.byteLength;
+      this.#checkRoom(growth);
     }
     for (const [value, change] of changes) {
       this.#bytes -= value.byteLength;
@@ -144,8 +134,7 @@ export class SharedVariables {
   }
 
   delete(name: string): void {
-    const value = this.get(name);
-    this.#values.delete(name);
+    const value = this.take(name);
     this.#bytes -= value.byteLength;
     value.deleted = true;
     for (const cache of value.caches) cache.forget(value);
@@ -158,15 +147,4 @@ export class SharedVariables {
       throw exhausted(`Shared variables may hold ${sharedBytes} bytes together (--max-shared-bytes).`);
     }
   }
-}
-
-export function unknownVariable(name: string): EagerError {
-  return new EagerError(
-    'NOT_FOUND',
-    `There is no shared variable ${quote(name)}. It was never created, or was deleted.`,
-    {
-      reason: 'NAME_UNKNOWN',
-      subject: name,
-    },
-  );
 }

@@ -3,8 +3,9 @@ import { EagerError } from '../../protocol/errors.js';
 import type { Shape } from '../../protocol/tensor.js';
 import type { Device } from '../devices/device.js';
 import { Handle, type Summary } from '../handle.js';
+import { unknownShared } from '../shared-objects.js';
 import type { Task } from '../task.js';
-import { unknownVariable, type SharedValue } from './shared.js';
+import type { SharedValue } from './shared.js';
 
 /** null is a size that may change. */
 export type DeclaredShape = readonly (number | null)[];
@@ -115,7 +116,7 @@ export class SharedVariable extends Variable {
   }
 
   get value(): SharedValue {
-    if (this.identity.deleted) throw unknownVariable(this.identity.name);
+    if (this.identity.deleted) throw unknownShared('variable', this.identity.name);
     return this.identity;
   }
 

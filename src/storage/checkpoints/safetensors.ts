@@ -1,5 +1,5 @@
 /** The safetensors format: the header's length in 8 bytes, the header as JSON, and then the tensors with no gaps. */
-import { storage, type Dtype, type FixedDtype } from '../../protocol/dtypes.js';
+import { widthOf, type Dtype, type FixedDtype } from '../../protocol/dtypes.js';
 import { corrupt, exhausted, invalid, labelled, quote } from '../../protocol/errors.js';
 import { maximumRank } from '../../protocol/limits.js';
 import { elementCount, formatShape, type Shape } from '../../protocol/tensor.js';
@@ -188,8 +188,4 @@ export function safetensorsLayout(tensors: readonly { name: string; dtype: Dtype
   header.writeBigUInt64LE(BigInt(length));
   header.write(text, lengthBytes);
   return { header, order: writable.map(({ index }) => index), size: header.byteLength + end };
-}
-
-function widthOf(dtype: FixedDtype): number {
-  return storage[dtype].BYTES_PER_ELEMENT;
 }

@@ -1,4 +1,4 @@
-import { type Dtype, storage } from '../../../protocol/dtypes.js';
+import { widthOf, type Dtype } from '../../../protocol/dtypes.js';
 import { restoredDtype } from '../pieces.js';
 
 export interface StoredType {
@@ -21,7 +21,7 @@ const names = [
 const types = names.map((name): StoredType => {
   const dtype = restoredDtype(name);
   if (dtype === undefined || dtype === 'string') return { name, dtype };
-  return { name, dtype, width: name === 'bfloat16' ? 2 : storage[dtype].BYTES_PER_ELEMENT };
+  return { name, dtype, width: name === 'bfloat16' ? 2 : widthOf(dtype) };
 });
 
 export function typeOfNumber(number: number): StoredType {
