@@ -126,7 +126,7 @@ export class Programs {
     const shape = einsumShape(
       graph.nodes[0]!.attributes.equation as string,
       inputs.map((input) => input.shape),
-    );
+    ) as Shape;
     const dtype = graph.outputs[0]!.dtype as FixedDtype;
     this.#checkRoom(graph, [shape], inputs);
     return [{ dtype, shape, data: new storage[dtype](elementCount(shape)) }];

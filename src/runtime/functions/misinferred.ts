@@ -4,9 +4,8 @@ import { elementsOf } from '../../protocol/values.js';
 import { padsItself, type WindowAttributes } from '../autodiff/rules/windows.js';
 import type { Dimensions } from '../handle.js';
 import { attributesFromProto } from '../onnx/protos.js';
-import { spellOut } from '../ops/einsum.js';
-import { broadcast } from './size-flow.js';
-import { freshSymbol } from './symbols.js';
+import { einsumShape } from '../ops/einsum.js';
+import { broadcast, freshSymbol } from './symbols.js';
 import type { Traced } from './traced.js';
 
 type Shapes = readonly (Dimensions | undefined)[];
@@ -25,22 +24,16 @@ function attention(inferred: Dimensions, [, key, value, , pastKey]: Shapes, _: o
   if (output === 0) return inferred.length === 3 && !isKnown([value?.[2]]) ? inferred.with(2, freshSymbol()) : inferred;
   // The keys and values so far have their length second to last, and the scores have it last.
   const lengths = pastKey ? [(output === 2 ? value : key)?.at(-2), pastKey[2]] : [key?.at(-2)];
-  const length = isKnown(lengths) ? undefined : ((pastKey ? undefined : lengths[0]) ?? freshSymbol());
   const known = inferred.map((size) => (size === 0 ? freshSymbol() : size));
-  return length === undefined ? known : known.with(output === 3 ? 3 : 2, length);
+  if (isKnown(lengths)) return known;
+  const length = pastKey ? undefined : lengths[0];
+  return known.with(output === 3 ? 3 : 2, length ?? freshSymbol());
 }
 
-/** The kernel broadcasts an axis of 1 that has a label, too. */
 function einsum(inferred: Dimensions, shapes: Shapes, { equation }: { equation: string }): Dimensions {
-  if (shapes.includes(undefined)) return inferred.map(() => freshSymbol());
-  const { inputs, output } = spellOut(
-    equation,
-    shapes.map((shape) => shape!.length),
-  );
-  return [...output].map((label) => {
-    const sizes = inputs.flatMap((labels, at) => shapes[at]![labels.indexOf(label)] ?? []);
-    return sizes.reduce((first, second) => broadcast([first], [second])![0]!, 1);
-  });
+  return shapes.every((shape) => shape !== undefined)
+    ? einsumShape(equation, shapes)
+    : inferred.map(() => freshSymbol());
 }
 
 /** Inference stops short at an output size that is below the input's. */
@@ -82,7 +75,8 @@ function resize(
   _: number,
   [, , scales]: Operands,
 ): Dimensions {
-  return (scales?.constant ? elementsOf(scales.constant) : []).reduce<Dimensions>((sizes, scale, position) => {
+  if (!scales?.constant) return inferred;
+  return elementsOf(scales.constant).reduce<Dimensions>((sizes, scale, position) => {
     const axis = axes?.[position] ?? position;
     const size = image?.at(axis);
     return typeof size === 'number' ? sizes.with(axis, Math.trunc(Math.fround(size * Number(scale)))) : sizes;

@@ -25,6 +25,20 @@ export function publicShape(dimensions: Dimensions | undefined): Dimension[] | u
   return dimensions?.map((size) => (isUnnamed(size) ? null : size));
 }
 
+/** What two sizes broadcast to, where they do. */
+export function broadcastSize(first: number | string, second: number | string): number | string {
+  if (first === 1 || first === second) return second;
+  if (second === 1 || typeof first === 'number') return first;
+  return typeof second === 'number' ? second : freshSymbol();
+}
+
+export function broadcast(first: Dimensions | undefined, second: Dimensions | undefined): Dimensions | undefined {
+  if (!first || !second) return undefined;
+  const length = Math.max(first.length, second.length);
+  const sizeOf = (sizes: Dimensions, axis: number) => sizes.at(axis - length) ?? 1;
+  return Array.from({ length }, (_, axis) => broadcastSize(sizeOf(first, axis), sizeOf(second, axis)));
+}
+
 /** Renames symbols in order of appearance, so that shapes that differ only in their symbols come out the same. */
 export class Renumbering {
   readonly #numbered = new Map<string, string>();

@@ -33,6 +33,8 @@ t.test('an Einsum over nothing is zeros', async (t) => {
   const einsum = (...inputs) => server.op('Einsum', inputs, { equation: 'ncs,nms->cm' });
   t.match((await einsum(empty(0, 1, 3), empty(0, 2, 3))).outputs, [{ shape: [1, 2], data: [0, 0] }]);
   t.match((await einsum(empty(0, 1, 3), empty(0, 2, 4))).error, { message: /label s/ });
+  const stray = await server.op('Einsum', [empty(0)], { equation: 'i->j' });
+  t.match(stray.error, { code: 'INVALID_ARGUMENT', message: /label j/ });
 });
 
 t.test('inputs of the wrong rank, and 4-bit outputs, are refused', async (t) => {

@@ -180,3 +180,13 @@ t.test('what would be of no use is refused', async (t) => {
   };
   t.match(await last(importModel('w', scale, { variables: '', replace: true })), { message: /another prefix/ });
 });
+
+t.test('a trace refuses an Einsum that an eager op would, and otherwise knows its sizes', async (t) => {
+  const trace = (equation, x, z) => {
+    const inputs = { x: ['float32', ...x], z: ['float32', ...z] };
+    return server.run(traced('$f', inputs, [step('y', 'Einsum', ['x', 'z'], { equation })], 'y'));
+  };
+  t.strictSame((await trace('ij,jk', ['n', 3], [1, 'm'])).results.at(-1).outputs[0].shape, ['n', 'm']);
+  t.match((await trace('ij,jk', [2, 3], [4, 5])).error, { code: 'INVALID_ARGUMENT', message: /label j/ });
+  t.match((await trace('i,j->k', [2], [3])).error, { code: 'INVALID_ARGUMENT', message: /label k/ });
+});
