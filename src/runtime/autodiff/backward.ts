@@ -27,7 +27,10 @@ export class BackwardPass {
 
   /** Throws if an operator on the way has no rule, before anything is emitted. */
   constructor(tape: Tape, sources: readonly Followed[], targets: readonly Followed[]) {
-    const [downstream, upstream] = [(this.#downstream = new Set(sources)), (this.#upstream = new Set(targets))];
+    const downstream = new Set(sources);
+    const upstream = new Set(targets);
+    this.#downstream = downstream;
+    this.#upstream = upstream;
     const reached: Entry[] = [];
     for (const entry of tape.entries) {
       if (!entry.from.some((input) => input && downstream.has(input))) continue;
@@ -136,8 +139,9 @@ function differentiate(
     });
   };
   const given = [...entry.inputs, ...entry.outputs, ...cotangents.map((cotangent) => cotangent && handleOf(cotangent))];
+  const variant = wanted.map((target) => (target ? 1 : 0)).join('');
   // Uses share their attributes exactly when they share a resolution, and so their operator and dtypes.
-  const gradients = derive(emitter, entry.attributes, wanted.map((target) => (target ? 1 : 0)).join(''), given, formula);
+  const gradients = derive(emitter, entry.attributes, variant, given, formula);
   return then(gradients, (handles) => seedsOf(emitter, wanted, handles));
 }
 
@@ -173,11 +177,8 @@ async function throughBody(
       const target = cotangent && tape.find(handleOf(outputs[position]!));
       return target ? { target, cotangent } : [];
     });
-    const gradients = await new BackwardPass(
-      tape,
-      sources,
-      seeds.map(({ target }) => target),
-    ).run(emitter, seeds);
+    const ends = seeds.map(({ target }) => target);
+    const gradients = await new BackwardPass(tape, sources, ends).run(emitter, seeds);
     return targets.flatMap((target, position) => {
       const cotangent = gradients.get(sources[position]!);
       return cotangent ? { target, cotangent } : [];

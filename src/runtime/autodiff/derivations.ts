@@ -6,9 +6,10 @@ import type { Computation, Device } from '../devices/device.js';
 import type { EagerEmitter } from '../emitter.js';
 import type { Eventually } from '../eventually.js';
 import { Handle } from '../handle.js';
+import { numberOf } from '../maps.js';
 import { OpObserver } from '../op-observer.js';
-import { parameterAt, type Signature } from '../ops/signatures.js';
-import { isSizingInput } from '../ops/traits.js';
+import type { Signature } from '../ops/signatures.js';
+import { isSizingPosition } from '../ops/traits.js';
 import { Step } from '../task.js';
 
 type Optional<Item> = readonly (Item | null | undefined)[];
@@ -43,9 +44,6 @@ const derivations = new LRUCache<string, Derivation>({
     ),
 });
 
-const formNumbers = new WeakMap<object, number>();
-let formCount = 0;
-
 /**
  * Gives what `formula` gives. Besides the shapes of `given`, and the values that it asks for, it may depend only on
  * `variant` and on what the object `form` stands for, which must include the dtypes.
@@ -63,7 +61,8 @@ export function derive(
   if (known && holds(known, given)) return replay(known, emitter, given);
 
   const { task } = emitter.context;
-  const [start, read] = [task.steps.length, new Set<Handle>()];
+  const start = task.steps.length;
+  const read = new Set<Handle>();
   emitter.onValuesRead = (handle) => read.add(handle);
   const outcome = emitter.evaluateNow(formula);
   emitter.onValuesRead = undefined;
@@ -78,8 +77,7 @@ export function derive(
 function keyOf({ isTracing, tapes, target }: EagerEmitter, form: object, variant: string, given: Optional<Handle>) {
   if (isTracing || target?.type !== 'CPU' || given.length > mostGiven) return undefined;
   for (const tape of tapes) if (tape.recording) return undefined;
-  if (!formNumbers.has(form)) formNumbers.set(form, formCount++);
-  let key = `${formNumbers.get(form)} ${variant}`;
+  let key = `${numberOf(form)} ${variant}`;
   for (const handle of given) {
     if (handle && (handle.place !== target || !handle.shape)) return undefined;
     key += handle ? ` ${given.indexOf(handle)}:${handle.shape!.join()}` : ' ';
@@ -139,7 +137,7 @@ function capture(
     else {
       const { signature } = observer;
       for (const [position, input] of observer.inputs.entries()) {
-        if (input && isSizingInput(signature.name, parameterAt(signature.inputs, position)!.name)) read.add(input);
+        if (input && isSizingPosition(signature, position)) read.add(input);
       }
       const taken = observer.inputs.map((input) => input && slots.get(input)!);
       steps.push({

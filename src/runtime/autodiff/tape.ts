@@ -1,6 +1,7 @@
 import { isFloat } from '../../protocol/dtypes.js';
 import type { EagerEmitter } from '../emitter.js';
 import type { Handle, Watcher } from '../handle.js';
+import { getOrInsert } from '../maps.js';
 import type { Attributes } from '../ops/graph.js';
 import type { Signature } from '../ops/signatures.js';
 import type { Target } from '../placement/placement.js';
@@ -85,7 +86,7 @@ export class Tape implements Watcher {
     const reads = new Map<object, Followed[]>();
     for (const followed of this.#followed.values()) {
       const { variable } = followed;
-      if (variable && !reads.get(variable)?.push(followed)) reads.set(variable, [followed]);
+      if (variable) getOrInsert(reads, variable, () => []).push(followed);
     }
     return reads;
   }

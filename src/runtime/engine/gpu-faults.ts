@@ -96,7 +96,6 @@ const webgpuFaults: Readonly<Record<string, Fault>> = {
 };
 
 export function faultOf(provider: Provider, usage: Usage): string | undefined {
-  return (
-    (provider === 'webgpu' && Object.hasOwn(webgpuFaults, usage.op) && webgpuFaults[usage.op]!(usage)) || undefined
-  );
+  if (provider !== 'webgpu' || !Object.hasOwn(webgpuFaults, usage.op)) return undefined;
+  return webgpuFaults[usage.op]!(usage) || undefined;
 }

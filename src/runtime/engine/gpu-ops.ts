@@ -46,6 +46,7 @@ export function mendForGpu({ op }: Node, inputs: readonly HostTensor[]): readonl
   return op === 'Gemm' && inputs[2]?.shape.length === 0 ? inputs.with(2, reshaped(inputs[2], [1])) : inputs;
 }
 
+/** Whether loading succeeds. The model is not kept. */
 export async function loads(loading: Promise<CompiledModel>): Promise<boolean> {
   const model = await loading.catch(() => undefined);
   model?.dispose();

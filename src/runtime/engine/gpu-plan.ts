@@ -3,7 +3,6 @@ import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema, type GraphProto, type ModelProto, type NodeProto, type TensorProto } from 'onnx-buf';
 import { dtypeOfOnnxNumber, onnxTypeNumbers } from '../../protocol/dtypes.js';
 import { elementsOf } from '../../protocol/values.js';
-import { untyped } from '../functions/inference.js';
 import { allNodes, namer, subgraphsOf, valuesRead } from '../onnx/graphs.js';
 import { changed, mapSubgraphs } from '../onnx/messages.js';
 import {
@@ -13,8 +12,10 @@ import {
   portFromProto,
   tensorFromProto,
   tensorInfo,
+  untyped,
 } from '../onnx/protos.js';
 import type { Value } from '../ops/graph.js';
+import { reshaping } from '../ops/traits.js';
 import { faultOf } from './gpu-faults.js';
 import { loads } from './gpu-ops.js';
 import type { Gpu } from './gpu.js';
@@ -31,7 +32,7 @@ export interface Plan {
 type Types = ReadonlyMap<string, Inferred>;
 
 /** These compute nothing, so a function is not said to run on the GPU for their sake, unless it has no others. */
-const plumbing = new Set('Constant Flatten Identity Reshape Shape Size Squeeze Unsqueeze'.split(' '));
+const plumbing = new Set([...reshaping, 'Constant', 'Identity', 'Shape', 'Size']);
 /** Inference may need the values of a constant this small. */
 const mostSizingElements = 64;
 
@@ -158,7 +159,7 @@ async function anyLoads(gpu: Gpu, model: ModelProto, nodes: readonly NodeProto[]
     if (tried.has(kind)) continue;
     tried.add(kind);
     const alone = { node: [node], input: infos(node.input), output: infos(node.output) };
-    const graph = changed(model.graph!, { ...alone, initializer: [], sparseInitializer: [], valueInfo: [] });
+    const graph = changed(model.graph!, { ...alone, initializer: [], valueInfo: [] });
     if (await loads(gpu.load(encodeProto(changed(model, { graph })), []))) return true;
   }
   return false;

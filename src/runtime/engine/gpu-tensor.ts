@@ -27,7 +27,7 @@ export class GpuTensor implements HostTensor {
   }
 }
 
-/** These three leave a tensor's values where they are. */
+/** This and the functions below leave a tensor's values where they are. */
 export function countOf(tensor: HostTensor): number {
   return tensor instanceof GpuTensor ? elementCount(tensor.shape) : tensor.data.length;
 }

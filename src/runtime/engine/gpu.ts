@@ -84,7 +84,8 @@ export class Gpu {
   }
 
   #adopt(dtype: FixedDtype, shape: Shape, { native, dispose }: NativeBuffer): HostTensor {
-    let [references, remembered] = [1, undefined as FixedData | undefined];
+    let references = 1;
+    let remembered: FixedData | undefined;
     const buffer: GpuBuffer = {
       native,
       read: (view) => {

@@ -31,9 +31,12 @@ export class ResidentModel {
   async compile(): Promise<CompiledModel> {
     if (this.#source instanceof CompiledModel) return this.#source;
     const { serial, skippedFusions } = this.precautions;
-    const [threads, options] = [serial ? 1 : this.settings.threads, functionOptions(skippedFusions)];
-    if (this.gpu) return (this.#source = await this.#loadOn(this.gpu, this.#source, { threads, options }));
-    return (this.#source = await CompiledModel.load(this.#source, threads, options));
+    const threads = serial ? 1 : this.settings.threads;
+    const options = functionOptions(skippedFusions);
+    this.#source = this.gpu
+      ? await this.#loadOn(this.gpu, this.#source, { threads, options })
+      : await CompiledModel.load(this.#source, threads, options);
+    return this.#source;
   }
 
   async call(inputs: readonly HostTensor[]): Promise<HostTensor[]> {
@@ -71,6 +74,7 @@ export class ResidentModel {
   }
 }
 
+/** Infers a model's outputs, and also runs it if its first has no more elements than `upTo`. */
 export async function inspect(bytes: Uint8Array, upTo: number): Promise<{ inferred: Inferred[]; value?: HostTensor }> {
   const model = await CompiledModel.load(bytes, 1);
   try {

@@ -62,7 +62,9 @@ export class MessageWriter<Item> {
     if (this.#items.length === 0) return;
     this.beforeFlush?.();
     const [items, payload, payloadLength] = [this.#items, this.#payload, this.#payloadLength];
-    [this.#items, this.#payload, this.#payloadLength] = [[], [], 0];
+    this.#items = [];
+    this.#payload = [];
+    this.#payloadLength = 0;
 
     const json = JSON.stringify(items);
     const jsonLength = Buffer.byteLength(json);
@@ -111,4 +113,8 @@ export function tensorFromWire({ dtype, shape, strings, range }: WireTensor, pay
     shape,
     data: viewAs(dtype, whole ? payload : new Uint8Array(payload.subarray(offset, offset + length))),
   };
+}
+
+export function bytesIn(tensor: WireTensor, payload: Buffer): Uint8Array {
+  return tensorFromWire(tensor, payload).data as Uint8Array;
 }

@@ -4,12 +4,13 @@ import { LRUCache } from 'lru-cache';
 import { storage, type FixedDtype } from '../../protocol/dtypes.js';
 import { maximumRank } from '../../protocol/limits.js';
 import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import { then, type Eventually } from '../eventually.js';
 import { einsumShape } from '../ops/einsum.js';
 import type { Graph } from '../ops/graph.js';
 import { guard, mend } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
-import { broadcasting } from '../ops/traits.js';
-import { then, type Eventually } from '../eventually.js';
+import { racesOnThreads, reshaping } from '../ops/traits.js';
+import { kernelBytes, quickMilliseconds, threadedElements } from './costs.js';
 import { guardGpu, hasNothingToRead, lowerFor, mendForGpu, vetGraph } from './gpu-ops.js';
 import { countOf, reshaped, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';
@@ -24,22 +25,12 @@ export interface EngineSettings {
   gpu?: GpuSettings;
 }
 
-/** Waking a kernel's threads costs more than they save on fewer elements than this. It depends on the work for each. */
-export function threadedElements(op: string): number {
-  if (broadcasting.has(op)) return 2 ** 20;
-  return op === 'MatMul' || op === 'Gemm' ? 2 ** 18 : 2 ** 16;
-}
 /** From this many elements on, an op that changes only the shape shares its input's bytes. */
 const viewElements = 2 ** 14;
-const reshaping = new Set(['Flatten', 'Reshape', 'Squeeze', 'Unsqueeze']);
-/** A run that took less than this is not worth a write to the pipe before the next one like it. */
-export const quickMilliseconds = 0.5;
 
-/** The caches count in bytes, roughly. A thread is charged far above its stack, which keeps threads to the hundreds. */
-export const costs = { program: 8 * 1024, kernel: 64 * 1024, thread: 256 * 1024 };
-/** A CUDA kernel has library handles and an arena of its own on the GPU, so only some dozens are kept. */
-export const cudaKernelCost = 2 * 2 ** 20;
+/** The caches count in bytes, roughly. */
 const cacheBytes = 96 * 2 ** 20;
+const programBytes = 8 * 1024;
 
 export interface Program {
   readonly number: number;
@@ -64,7 +55,7 @@ interface Kernel {
 export class Programs {
   readonly #programs = new LRUCache<string, Program>({
     maxSize: cacheBytes / 4,
-    sizeCalculation: (program) => Math.min(costs.program + program.textLength, cacheBytes / 4),
+    sizeCalculation: (program) => Math.min(programBytes + program.textLength, cacheBytes / 4),
   });
   readonly #kernels = new LRUCache<string, Kernel>({ maxSize: cacheBytes, dispose: ({ model }) => model.dispose() });
   #programCount = 0;
@@ -123,10 +114,8 @@ export class Programs {
   /** The kernel may divide by zero, and every sum is zero anyway. Inference checks the equation. */
   async #emptyEinsum({ graph, sizer }: Program, inputs: readonly HostTensor[]): Promise<HostTensor[]> {
     await sizer.infer(inputs);
-    const shape = einsumShape(
-      graph.nodes[0]!.attributes.equation as string,
-      inputs.map((input) => input.shape),
-    ) as Shape;
+    const shapes = inputs.map((input) => input.shape);
+    const shape = einsumShape(graph.nodes[0]!.attributes.equation as string, shapes) as Shape;
     const dtype = graph.outputs[0]!.dtype as FixedDtype;
     this.#checkRoom(graph, [shape], inputs);
     return [{ dtype, shape, data: new storage[dtype](elementCount(shape)) }];
@@ -159,8 +148,7 @@ export class Programs {
    */
   #kernelFor(program: Program, inputs: readonly HostTensor[], elements: number): Eventually<Kernel> {
     const { op } = program.graph.nodes[0]!;
-    // ScatterND's threads would race on an index that is given twice.
-    const isThreaded = elements >= threadedElements(op) && !this.gpu && op !== 'ScatterND';
+    const isThreaded = elements >= threadedElements(op) && !this.gpu && !racesOnThreads(op);
     const threads = isThreaded ? this.settings.threads : 1;
     const gpu = this.#gpuFor(program, inputs);
     let key = `${program.number} ${gpu ? 'gpu' : threads}`;
@@ -191,8 +179,7 @@ export class Programs {
     const bytes = encodeModel(program.lowered, declared);
     const model = await (gpu?.load(bytes, program.graph.outputs) ?? CompiledModel.load(bytes, threads));
     const kernel = { model, quickUpTo: -1 };
-    const cost = this.settings.gpu?.provider === 'cuda' ? cudaKernelCost : costs.kernel;
-    const size = cost + (threads - 1) * costs.thread + program.textLength;
+    const size = kernelBytes(this.gpu, threads) + program.textLength;
     this.#kernels.set(key, kernel, { size: Math.min(size, cacheBytes / 8) });
     return kernel;
   }

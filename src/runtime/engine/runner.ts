@@ -2,15 +2,16 @@
 import type Denque from 'denque';
 import { publicError } from '../../protocol/errors.js';
 import type { HostTensor } from '../../protocol/tensor.js';
+import { then, type Eventually } from '../eventually.js';
 import { ClusterCache, type Match } from './clustering/cluster-cache.js';
 import { Omitted } from './clustering/omitted.js';
-import { then, type Eventually } from '../eventually.js';
+import { quickMilliseconds } from './costs.js';
 import { fill, zeros } from './filling.js';
 import { GpuTensor, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';
 import { inspect } from './models.js';
-import { tensorFromWire, type WireTensor } from './pipe.js';
-import { Programs, quickMilliseconds, type EngineSettings } from './programs.js';
+import { bytesIn, tensorFromWire } from './pipe.js';
+import { Programs, type EngineSettings } from './programs.js';
 import type { QueuedStep } from './queued-step.js';
 import type { Replier } from './replier.js';
 import { TensorStore } from './store.js';
@@ -35,7 +36,8 @@ export class Runner {
     private readonly replier: Replier,
     wake: () => void,
   ) {
-    const programs = (this.#programs = new Programs(settings, gpu, () => replier.beforeSlowWork()));
+    const programs = new Programs(settings, gpu, () => replier.beforeSlowWork());
+    this.#programs = programs;
     this.clusters = new ClusterCache(settings, gpu, { programs, tensors: this.tensors, isOnGpu: gpu !== undefined });
     this.omitted = new Omitted(programs, this.tensors, wake);
   }
@@ -54,6 +56,7 @@ export class Runner {
     );
   }
 
+  /** The tensor as this engine keeps it, which is on its GPU if it can be. */
   held(tensor: HostTensor): HostTensor {
     return this.gpu?.hold(tensor) ?? tensor;
   }
@@ -87,13 +90,14 @@ export class Runner {
     });
     this.omitted.add(stretch, omitted);
     const keep = (id: number, slot: number) => (wanted[slot] ? this.#keep(id, tensorIn(slot)) : facts[slot]!);
-    for (let [position, member] = [0, 0]; position < puts.length; position++) {
+    let member = 0;
+    for (const put of puts) {
       const request = queue.shift()!.request as Extract<StepRequest, { kind: 'put' | 'run' }>;
       const first = request.kind === 'run' ? stretch.members[member++]!.firstOutput : 0;
       const outputs =
         request.kind === 'run'
-          ? request.outputs.map((id, at) => keep(id, first + at))
-          : [this.#keep(request.output, puts[position] as HostTensor)];
+          ? request.outputs.map((id, position) => keep(id, first + position))
+          : [this.#keep(request.output, put as HostTensor)];
       this.replier.answer({ id: request.id, outputs }, undefined, describe);
     }
   }
@@ -116,9 +120,7 @@ export class Runner {
   #run(step: QueuedStep): Eventually<void> {
     const { request } = step;
     const { payload } = step.message;
-    const maker = this.omitted.makerOf(
-      'inputs' in request ? request.inputs : 'input' in request ? [request.input] : [],
-    );
+    const maker = this.omitted.makerOf(inputsOf(request));
     if (maker) return this.omitted.recover(maker).then(() => this.#run(step));
 
     switch (request.kind) {
@@ -153,12 +155,20 @@ export class Runner {
   async #runModel({ request, message, source, model }: QueuedStep): Promise<void> {
     const { id } = request;
     this.replier.beforeSlowWork();
-    if (request.kind === 'call') this.#made(id, request.outputs, await model!.call(this.#tensorsOf(request.inputs)));
-    else if (request.kind === 'vetGraph') await this.#programs.vet(source!).then(() => this.replier.answer({ id }));
-    else if (request.kind === 'inspect') {
-      const { inferred, value } = await inspect(bytesIn(request.model, message.payload), request.upTo);
-      this.replier.answer({ id, inferred }, value);
-    } else this.replier.answer({ id, inferred: (await model!.compile()).inferred });
+    switch (request.kind) {
+      case 'call':
+        return void this.#made(id, request.outputs, await model!.call(this.#tensorsOf(request.inputs)));
+      case 'vetGraph':
+        await this.#programs.vet(source!);
+        return this.replier.answer({ id });
+      case 'inspect': {
+        const { inferred, value } = await inspect(bytesIn(request.model, message.payload), request.upTo);
+        return this.replier.answer({ id, inferred }, value);
+      }
+      default:
+        // Compiling a model is also how it is vetted.
+        return this.replier.answer({ id, inferred: (await model!.compile()).inferred });
+    }
   }
 
   #tensorsOf(ids: readonly number[]): HostTensor[] {
@@ -187,6 +197,7 @@ export class Runner {
   }
 }
 
-export function bytesIn(tensor: WireTensor, payload: Buffer): Uint8Array {
-  return tensorFromWire(tensor, payload).data as Uint8Array;
+function inputsOf(request: StepRequest): readonly number[] {
+  if ('inputs' in request) return request.inputs;
+  return 'input' in request ? [request.input] : [];
 }

@@ -4,11 +4,11 @@ import Denque from 'denque';
 import { Vigil } from '../vigil.js';
 import type { Gpu } from './gpu.js';
 import { ResidentModel } from './models.js';
-import { tensorFromWire, type MessageWriter } from './pipe.js';
+import { bytesIn, tensorFromWire, type MessageWriter } from './pipe.js';
 import type { EngineSettings, Source } from './programs.js';
 import type { Mode, QueuedStep } from './queued-step.js';
 import { Replier } from './replier.js';
-import { bytesIn, Runner } from './runner.js';
+import { Runner } from './runner.js';
 import { unpackRuns, type Reply, type Request, type StepRequest } from './wire.js';
 
 /** How long the engine works before it reports progress and looks for frees and cancellations. */
@@ -53,7 +53,7 @@ export class Worker {
     this.#working = true;
     let sliceStart = performance.now();
     this.#takeMessages();
-    if (this.#runner.omitted.overdue) await this.#recoverOverdue();
+    if (this.#runner.omitted.findOverdue()) await this.#recoverOverdue();
     // A Map's iterator also visits what is added later, so moving a lane to the end makes lanes take turns.
     for (const [lane, steps] of this.#lanes) {
       do {
@@ -72,7 +72,7 @@ export class Worker {
         sliceStart = performance.now();
       }
       this.#takeMessages();
-      if (this.#runner.omitted.overdue) await this.#recoverOverdue();
+      if (this.#runner.omitted.findOverdue()) await this.#recoverOverdue();
     }
     this.#replier.flush();
     this.#working = false;
@@ -81,7 +81,7 @@ export class Worker {
 
   async #recoverOverdue(): Promise<void> {
     const { omitted } = this.#runner;
-    await omitted.recover(omitted.overdue!).catch(console.error);
+    await omitted.recover(omitted.findOverdue()!).catch(console.error);
     this.gpu?.tidy();
     this.#takeMessages();
   }
@@ -101,22 +101,28 @@ export class Worker {
       case 'graph':
         // The server numbers them in order, and starts again when it has too many.
         this.#sources.length = request.number;
-        return void this.#sources.push({ text: request.text, program: undefined });
+        this.#sources.push({ text: request.text, program: undefined });
+        return;
       case 'model': {
         const { bytes, weightBytes, precautions } = request;
         const model = new ResidentModel(bytesIn(bytes, payload), weightBytes, this.settings, precautions, this.gpu);
-        return void this.#models.set(request.number, model);
+        this.#models.set(request.number, model);
+        return;
       }
       case 'mode':
-        return void (this.#mode = request);
+        this.#mode = request;
+        return;
       case 'drop':
         this.#models.get(request.model)!.release();
-        return void this.#models.delete(request.model);
+        this.#models.delete(request.model);
+        return;
       case 'threads':
         runner.clusters.clear();
-        return void (this.settings.threads = request.count);
+        this.settings.threads = request.count;
+        return;
       case 'free':
-        return request.tensors.forEach((id) => runner.omitted.free(id) || tensors.free(id));
+        for (const id of request.tensors) if (!runner.omitted.free(id)) tensors.free(id);
+        return;
       case 'cancel':
         return this.#cancel(request.lane, request.spareReads);
       case 'store':
@@ -128,7 +134,8 @@ export class Worker {
       case 'alias':
         return tensors.set(request.output, tensors.get(request.input)!);
       case 'runs':
-        return unpackRuns(request).forEach((run) => this.#enqueue(this.#stepFor(run, message)));
+        for (const run of unpackRuns(request)) this.#enqueue(this.#stepFor(run, message));
+        return;
       default:
         return this.#enqueue(this.#stepFor(request, message));
     }

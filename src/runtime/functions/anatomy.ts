@@ -1,6 +1,6 @@
 /** Looks inside a function: lists its nodes and values, and cuts a part out. */
 import type { FunctionSignature } from '../../protocol/commands.js';
-import { dtypeOfOnnxNumber, onnxTypeNumbers } from '../../protocol/dtypes.js';
+import { dtypeOfOnnxNumber } from '../../protocol/dtypes.js';
 import { EagerError, invalid, quote } from '../../protocol/errors.js';
 import type { Port } from '../../protocol/ports.js';
 import { findRepeat } from '../../protocol/repeats.js';
@@ -13,7 +13,7 @@ import type { Callable } from './function.js';
 import { GraphBuilder } from './graph-builder.js';
 import { inlineModel } from './inline.js';
 import { Model, type Derived } from './model.js';
-import { publicShape, withSymbols } from './symbols.js';
+import { publicShape } from './symbols.js';
 
 type Value = NonNullable<FunctionSignature['values']>[number];
 
@@ -25,9 +25,7 @@ async function valuesOf(model: Model, device: Device): Promise<ReadonlyMap<strin
   const known = model.findDerived<Values>('values');
   if (known) return known.values;
   const builder = new GraphBuilder(device);
-  const inputs = model.inputs.map(({ name, dtype, shape }) =>
-    builder.input(name, onnxTypeNumbers[dtype], withSymbols(shape)),
-  );
+  const inputs = model.inputs.map((port) => builder.inputLike(port));
   const { scope } = await inlineModel(builder, model, inputs);
   const values = [...valuesDefined(model.graph)].map((name): [string, Value] => {
     const value = scope.get(name);

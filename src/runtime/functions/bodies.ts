@@ -4,9 +4,9 @@ import type { Dtype } from '../../protocol/dtypes.js';
 import type { Port } from '../../protocol/ports.js';
 import { renameGraph } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
+import { opsetsFor } from '../onnx/opsets.js';
 import { modelOf, nodeProto, opsetsOf, portToProto, tensorToProto } from '../onnx/protos.js';
-import { opsetsFor } from '../onnx/upgrade.js';
-import { upgraded } from './inline.js';
+import { upgraded } from '../onnx/upgrade.js';
 import { Model } from './model.js';
 
 /**
@@ -40,8 +40,9 @@ export function modelAround(node: NodeProto, inputs: readonly Port[], results: r
   return new Model(modelOf(graph, opsetsFor([node])), false);
 }
 
+/** Such as result0, result1 and result2. */
 export const numbered = (stem: string, count: number): string[] =>
-  Array.from({ length: count }, (_, at) => `${stem}${at}`);
+  Array.from({ length: count }, (_, position) => `${stem}${position}`);
 
 /** Knuth's multiplier for 64-bit linear congruential generators. */
 const keyMultiplier = 6364136223846793005n;

@@ -3,14 +3,13 @@ import type { Port } from '../../protocol/ports.js';
 import type { Differentiable } from '../autodiff/tape.js';
 import type { EagerEmitter } from '../emitter.js';
 import type { Handle } from '../handle.js';
-import { valuesRead } from '../onnx/graphs.js';
+import { branchName, branchOf, valuesRead } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
+import { opsetsFor } from '../onnx/opsets.js';
 import { modelOf, nodeProto, portToProto } from '../onnx/protos.js';
-import { opsetsFor } from '../onnx/upgrade.js';
 import { asBody, graphAttribute, modelAround, numbered } from './bodies.js';
 import { Callee } from './callee.js';
-import { derive } from './derivative.js';
-import { branchOf } from './inline.js';
+import { derivativeOf } from './derivative.js';
 import { Model } from './model.js';
 
 /** The gradient of an If node is an If between its branches' backward passes. Its inputs are all that the node reads. */
@@ -35,11 +34,9 @@ export class Branches implements Differentiable {
     const names = numbered('operand', fed.length);
     const request = { wanted, given: cotangents.map(Boolean), complete: true };
     const attribute = [];
-    for (const [name, condition] of [
-      ['then_branch', true],
-      ['else_branch', false],
-    ] as const) {
-      const { model } = await derive(emitter, this.#modelOf(condition, inputs), inputs, request);
+    for (const condition of [true, false]) {
+      const name = branchName(condition);
+      const { model } = await derivativeOf(emitter, this.#modelOf(condition, inputs), inputs, request);
       attribute.push(graphAttribute(name, asBody(model!, name, names)));
     }
     const dtypes = inputs.filter((_, position) => wanted[position]).map(({ dtype }) => dtype);
@@ -52,7 +49,10 @@ export class Branches implements Differentiable {
   #modelOf(condition: boolean, inputs: readonly Handle[]): Model {
     const branch = branchOf(this.node, condition);
     const input = valuesRead(this.node).map((name, position): Port => ({ name, dtype: inputs[position]!.dtype }));
-    const output = branch.output.map(({ name }, at): Port => ({ name, dtype: this.outputs[at]?.dtype ?? 'float32' }));
+    const output = branch.output.map(({ name }, position): Port => ({
+      name,
+      dtype: this.outputs[position]?.dtype ?? 'float32',
+    }));
     const graph = changed(branch, { input: input.map(portToProto), output: output.map(portToProto) });
     return new Model(modelOf(graph, opsetsFor(graph.node)), false);
   }

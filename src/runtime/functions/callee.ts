@@ -3,8 +3,9 @@ import { missing } from '../autodiff/backward.js';
 import type { Differentiable } from '../autodiff/tape.js';
 import type { EagerEmitter } from '../emitter.js';
 import type { Handle } from '../handle.js';
-import { derive } from './derivative.js';
-import { atNode, type Model } from './model.js';
+import { derivativeOf } from './derivative.js';
+import type { Model } from './model.js';
+import { atNode } from './node-errors.js';
 
 export interface CallOptions {
   /** The declared inputs, which are the first. */
@@ -49,7 +50,10 @@ export class Callee implements Differentiable {
     try {
       const refusal = wanted.map((isWanted, position) => isWanted && this.options.whyNot?.(position)).find(Boolean);
       if (refusal) throw missing(refusal);
-      const { model, gives } = await derive(emitter, this.model, inputs, { wanted, given: cotangents.map(Boolean) });
+      const { model, gives } = await derivativeOf(emitter, this.model, inputs, {
+        wanted,
+        given: cotangents.map(Boolean),
+      });
       const fed = [...inputs, ...cotangents.filter((cotangent) => cotangent !== undefined)];
       const gradients = model ? await emitter.attempt(() => emitter.call(new Callee(model, label), fed)) : [];
       return gives.map((isGiven) => (isGiven ? gradients.shift() : undefined));

@@ -4,12 +4,12 @@ import { exhausted, invalid, quote } from '../../protocol/errors.js';
 import { stringifyJson } from '../../protocol/json-output.js';
 import { maximumBodyNodes, maximumTraceDepth, maximumWeightBytes } from '../../protocol/limits.js';
 import { formatDimensions, type Port } from '../../protocol/ports.js';
-import { allNodes, subgraphsOf } from '../onnx/graphs.js';
-import { attributeToProto, nodeProto } from '../onnx/protos.js';
+import { allNodes, branchName, subgraphsOf } from '../onnx/graphs.js';
+import { attributesToProto, nodeProto } from '../onnx/protos.js';
 import type { Attributes } from '../ops/graph.js';
 import { asBody, carryingKey, graphAttribute, modelAround, numbered } from './bodies.js';
+import { suits } from './call-shapes.js';
 import type { Callable } from './function.js';
-import { suits } from './invoke.js';
 import type { Model } from './model.js';
 
 export interface Body {
@@ -30,9 +30,9 @@ export function conditional(first: Body, second: Body): Callable {
   const inputs = [{ name: 'cond', dtype: 'bool' } as const, ...passed];
   return around([first, second], inputs, first.body.outputs, 'If', ({ operands, captures, key, results }) => {
     const [condition, ...rest] = operands;
-    const attribute = [first, second].map(({ body }, at) => {
-      const name = at === 0 ? 'then_branch' : 'else_branch';
-      return graphAttribute(name, asBody(body.model, name, [...rest, ...captures[at]!, key]));
+    const attribute = [first, second].map(({ body }, index) => {
+      const name = branchName(index === 0);
+      return graphAttribute(name, asBody(body.model, name, [...rest, ...captures[index]!, key]));
     });
     return nodeProto('If', [condition!], results, { name: 'If', attribute });
   });
@@ -53,22 +53,14 @@ export function loop(given: Body, hasCount: boolean, hasCondition: boolean): Cal
     hasCondition && ({ name: 'cond', dtype: 'bool' } as const),
   ];
   const inputs = [...leading.filter((port) => port !== false), ...states];
-  return around(
-    [given],
-    inputs,
-    outputs,
-    `Loop ${hasCount} ${hasCondition}`,
-    ({ operands, captures, key, results }) => {
-      const rest = [...operands];
-      const first = leading.map((port) => (port ? rest.shift()! : ''));
-      const graph = bodyWith(body, captures[0]!, 2, 1);
-      const attribute = [graphAttribute('body', graph)];
-      return nodeProto('Loop', [...first, ...(key ? [key] : []), ...rest], key ? ['lastKey', ...results] : results, {
-        name: 'Loop',
-        attribute,
-      });
-    },
-  );
+  const variant = `Loop ${hasCount} ${hasCondition}`;
+  return around([given], inputs, outputs, variant, ({ operands, captures, key, results }) => {
+    const rest = [...operands];
+    const first = leading.map((port) => (port ? rest.shift()! : ''));
+    const attribute = [graphAttribute('body', bodyWith(body, captures[0]!, 2, 1))];
+    const [input, output] = withKey(key, rest, results);
+    return nodeProto('Loop', [...first, ...input], output, { name: 'Loop', attribute });
+  });
 }
 
 export function scan(given: Body, attributes: Attributes): Callable {
@@ -87,17 +79,19 @@ export function scan(given: Body, attributes: Attributes): Callable {
   });
   const variant = `Scan ${stringifyJson(settings)}`;
   return around([given], [...states, ...scanned], body.outputs, variant, ({ operands, captures, key, results }) => {
-    const attribute = [
-      graphAttribute('body', bodyWith(body, captures[0]!, 0, 0)),
-      ...Object.entries(settings).map(([setting, value]) =>
-        attributeToProto(setting, Array.isArray(value) ? 'ints' : 'int', value),
-      ),
-    ];
-    return nodeProto('Scan', key ? [key, ...operands] : operands, key ? ['lastKey', ...results] : results, {
-      name: 'Scan',
-      attribute,
-    });
+    const graph = bodyWith(body, captures[0]!, 0, 0);
+    const attribute = [graphAttribute('body', graph), ...attributesToProto('Scan', settings)];
+    return nodeProto('Scan', ...withKey(key, operands, results), { name: 'Scan', attribute });
   });
+}
+
+/** A loop's states and results. If it draws random numbers, the key is the first of each. */
+function withKey(key: string | undefined, states: string[], results: string[]): [input: string[], output: string[]] {
+  if (!key) return [states, results];
+  return [
+    [key, ...states],
+    ['lastKey', ...results],
+  ];
 }
 
 /** A loop's body, with a key among its states at these places if it draws random numbers. */
@@ -167,11 +161,11 @@ function around(
   const build = (): Model => {
     checkRoom(bodies.map(({ body }) => body.model));
     const operands = numbered('operand', inputs.length);
-    const captures = bodies.map(({ body }, at) => numbered(`capture${at}.`, body.captures.length));
+    const captures = bodies.map(({ body }, index) => numbered(`capture${index}.`, body.captures.length));
     const ports = [
       ...inputs.map(({ dtype }, position) => ({ name: operands[position]!, dtype })),
-      ...bodies.flatMap(({ body }, at) =>
-        captures[at]!.map((name, position) => ({ ...body.model.inputs[body.inputs.length + position]!, name })),
+      ...bodies.flatMap(({ body }, index) =>
+        captures[index]!.map((name, position) => ({ ...body.model.inputs[body.inputs.length + position]!, name })),
       ),
       ...(draws ? [{ name: 'key', dtype: 'uint64', shape: [] } as const] : []),
     ];
@@ -181,11 +175,8 @@ function around(
       key: draws ? 'key' : undefined,
       results: numbered('result', outputs.length),
     });
-    return modelAround(
-      node,
-      ports,
-      outputs.map(({ dtype }) => dtype),
-    );
+    const dtypes = outputs.map(({ dtype }) => dtype);
+    return modelAround(node, ports, dtypes);
   };
   const owner = bodies[0]!.body.model;
   const key = `${variant} ${bodies.map(({ body }) => body.model.number).join()}`;

@@ -9,14 +9,16 @@ import { Tape, type Differentiable } from '../autodiff/tape.js';
 import type { Context } from '../commands/context.js';
 import { EagerEmitter, handleOf } from '../emitter.js';
 import type { Handle } from '../handle.js';
+import { getOrInsert } from '../maps.js';
 import { valuesRead } from '../onnx/graphs.js';
 import { attributesFromProto } from '../onnx/protos.js';
-import { allReduce, operators, parameterAt, type Signature } from '../ops/signatures.js';
+import { allReduce, newestOf, parameterAt, versionsOf, type Signature } from '../ops/signatures.js';
 import { isStructuralInput } from '../ops/traits.js';
 import { Branches } from './branches.js';
 import type { Named } from './graph-builder.js';
 import { inlineModel, type Scope } from './inline.js';
-import { describeNode, type Derived, type Model } from './model.js';
+import type { Derived, Model } from './model.js';
+import { describeNode } from './node-errors.js';
 import { notesOn } from './notes.js';
 import { Renumbering } from './symbols.js';
 import { Trace } from './trace.js';
@@ -34,8 +36,10 @@ export interface Request {
   readonly complete?: boolean;
 }
 
+const structuralPositions = new WeakMap<Model, number[]>();
+
 /** The result holds for inputs with these dimensions, and with these values where they are lists of axes or sizes. */
-export async function derive(
+export async function derivativeOf(
   emitter: EagerEmitter,
   model: Model,
   inputs: readonly Handle[],
@@ -43,7 +47,8 @@ export async function derive(
 ): Promise<Derivative> {
   const { context } = emitter;
   for (const input of inputs) if (!input.dimensions) await context.untilReady(input);
-  const structural = structuralInputs(model).map((position) => inputs[position]!);
+  const positions = getOrInsert(structuralPositions, model, () => structuralInputs(model));
+  const structural = positions.map((position) => inputs[position]!);
   for (const input of structural) {
     if (input.device instanceof Trace) await context.untilReady(input);
     else if (!input.constant) [input.constant] = await context.fetch([input]);
@@ -64,8 +69,8 @@ export async function derive(
   const trace = new Trace('backward', context.session, context.executor);
   try {
     const fed = model.inputs.map(({ name, dtype }, position) => trace.input(name, dtype, dimensions[position]));
-    const used = inputs.map((input, at) =>
-      fixed.has(input) ? trace.handleFor(trace.builder.constant(input.constant!)) : fed[at]!,
+    const used = inputs.map((input, position) =>
+      fixed.has(input) ? trace.handleFor(trace.builder.constant(input.constant!)) : fed[position]!,
     );
     return model.keepDerived(key, await differentiate(context.in(trace), emitter.subject, model, fed, used, request));
   } finally {
@@ -110,10 +115,12 @@ async function differentiate(
 
   const named = async (name: string, handle: Handle): Promise<Named> => [name, await trace.valueOf(handle)];
   const operands = [...fed, ...cotangents.map(({ handle }) => handle)];
-  const taken = await Promise.all(operands.map((handle, at) => named(model.inputs[at]?.name ?? 'cotangent', handle)));
+  const taken = await Promise.all(
+    operands.map((handle, position) => named(model.inputs[position]?.name ?? 'cotangent', handle)),
+  );
   const results = await Promise.all(
-    gradients.flatMap((gradient, at) =>
-      gradient ? named(`${model.inputs[at]!.name}.gradient`, handleOf(gradient)) : [],
+    gradients.flatMap((gradient, position) =>
+      gradient ? named(`${model.inputs[position]!.name}.gradient`, handleOf(gradient)) : [],
     ),
   );
   const backward = results.length > 0 ? trace.builder.finish('backward', taken, results) : undefined;
@@ -125,29 +132,29 @@ async function record(context: Context, model: Model, inputs: readonly Handle[],
   const trace = context.trace!;
   const handles = new Map(model.inputs.map(({ name }, position) => [name, inputs[position]!]));
   const handleIn = (scope: Scope, name: string): Handle =>
-    handles.get(name) ?? handles.set(name, trace.handleFor(scope.get(name)!).claim()).get(name)!;
+    getOrInsert(handles, name, () => trace.handleFor(scope.get(name)!).claim());
 
   const visit = (node: NodeProto, scope: Scope): void => {
     const read = valuesRead(node).map((name) => handleIn(scope, name));
     const { barrier, device, allReduce: reduction } = notesOn(node);
     if (!tape.follows(read) || barrier) return;
     const target = context.target(device);
-    const [operands, outputs] = [node.input, node.output].map((names) =>
-      names.map((name) => (name ? handleIn(scope, name) : null)),
-    );
+    const handlesOf = (names: readonly string[]) => names.map((name) => (name ? handleIn(scope, name) : null));
+    const operands = handlesOf(node.input);
+    const outputs = handlesOf(node.output);
     const signature = reduction ? allReduce : signatureWithRule(node);
     if (signature) {
-      const count = operands!.findLastIndex(Boolean) + 1;
+      const count = operands.findLastIndex(Boolean) + 1;
       return tape.record({
         signature,
         attributes: reduction ? { reduction } : attributesFromProto(node),
         target,
-        inputs: operands!.slice(0, count),
-        outputs: outputs!,
+        inputs: operands.slice(0, count),
+        outputs,
       });
     }
-    const callee = node.opType === 'If' ? new Branches(node, outputs!) : withoutGradient(node);
-    tape.record({ callee, inputs: read, outputs: outputs!, target });
+    const callee = node.opType === 'If' ? new Branches(node, outputs) : withoutGradient(node);
+    tape.record({ callee, inputs: read, outputs, target });
   };
   const values = inputs.map((input) => trace.find(input)!);
   const { scope } = await inlineModel(trace.builder, model, values, { visit });
@@ -156,8 +163,8 @@ async function record(context: Context, model: Model, inputs: readonly Handle[],
 
 /** The newest form of a node's operator, if that has a rule. */
 export function signatureWithRule({ opType, domain }: NodeProto): Signature | undefined {
-  const signature = operators.get(opType)?.findLast(({ deprecated }) => !deprecated);
-  return signature?.domain === domain && Object.hasOwn(rules, opType) ? signature : undefined;
+  const signature = Object.hasOwn(rules, opType) ? newestOf(versionsOf(opType)) : undefined;
+  return signature?.domain === domain ? signature : undefined;
 }
 
 function withoutGradient(node: NodeProto): Differentiable {
@@ -167,19 +174,15 @@ function withoutGradient(node: NodeProto): Differentiable {
   };
 }
 
-const structuralPositions = new WeakMap<Model, number[]>();
-
 /** The inputs whose values decide which ops a rule emits. */
 function structuralInputs(model: Model): number[] {
-  let positions = structuralPositions.get(model);
-  if (positions) return positions;
   const names = new Set(
     model.graph.node.flatMap((node) => {
       const parameters = signatureWithRule(node)?.inputs ?? [];
-      return node.input.filter((_, at) => isStructuralInput(node.opType, parameterAt(parameters, at)?.name ?? ''));
+      return node.input.filter((_, position) =>
+        isStructuralInput(node.opType, parameterAt(parameters, position)?.name ?? ''),
+      );
     }),
   );
-  positions = model.inputs.flatMap(({ name }, position) => (names.has(name) ? position : []));
-  structuralPositions.set(model, positions);
-  return positions;
+  return model.inputs.flatMap(({ name }, position) => (names.has(name) ? position : []));
 }

@@ -7,7 +7,7 @@ import { byteLengthOf } from '../../protocol/tensor.js';
 import type { Context } from '../commands/context.js';
 import { allValueNames, namer, pruned } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
-import { attributeToProto, encodeProto, nodeProto, tensorToProto } from '../onnx/protos.js';
+import { attributesToProto, encodeProto, nodeProto, tensorToProto } from '../onnx/protos.js';
 import { tensorFromBare } from '../ops/operands.js';
 import type { GraphFunction } from './function.js';
 import { valueOf } from './invoke.js';
@@ -45,24 +45,13 @@ const keyBits = 52;
 /** Makes the key of coin tosses. Dropout is the one random operator that ONNX Runtime runs at every opset. */
 function drawingKey(graph: GraphProto, key: string): GraphProto {
   const fresh = namer([key, ...allValueNames(graph)]);
-  const [powers, ratio, training, dropped, mask, bits, sum] = [
-    'powers',
-    'ratio',
-    'training',
-    'dropped',
-    'mask',
-    'bits',
-    'sum',
-  ].map((part) => fresh(`${key}.${part}`)) as [string, string, string, string, string, string, string];
-  const castTo = (type: number) => ({ attribute: [attributeToProto('to', 'int', type)] });
+  const named = (part: string) => fresh(`${key}.${part}`);
+  const [powers, ratio, training] = [named('powers'), named('ratio'), named('training')];
+  const [dropped, mask, bits, sum] = [named('dropped'), named('mask'), named('bits'), named('sum')];
+  const castTo = (to: number) => ({ attribute: attributesToProto('Cast', { to }) });
+  const powersOfTwo = Array.from({ length: keyBits }, (_, bit) => 2 ** bit);
   const initializer = [
-    tensorToProto(
-      tensorFromBare(
-        Array.from({ length: keyBits }, (_, bit) => 2 ** bit),
-        ['float64'],
-      ),
-      powers,
-    ),
+    tensorToProto(tensorFromBare(powersOfTwo, ['float64']), powers),
     tensorToProto(tensorFromBare(0.5, ['float32']), ratio),
     tensorToProto(tensorFromBare(true, ['bool']), training),
   ];

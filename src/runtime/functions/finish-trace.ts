@@ -19,7 +19,9 @@ export async function finishTrace(trace: Trace, results: readonly (readonly [str
   const read = new Set([...values.map(({ name }) => name), ...builder.nodesBehind(values).flatMap(valuesRead)]);
   const isRead = (handle: Handle): boolean => read.has(trace.find(handle)!.name);
 
-  const [hidden, captures, updates]: [Named[], Capture[], VariableCapture[]] = [[], [], []];
+  const hidden: Named[] = [];
+  const captures: Capture[] = [];
+  const updates: VariableCapture[] = [];
   for (const resource of [...trace.captured].filter(isRead)) {
     hidden.push(['captured', trace.find(resource)!]);
     captures.push({ resource });

@@ -39,12 +39,17 @@ export class GraphFunction implements Callable {
 
   /** `source` is a model's file, when that is just what an export should give. */
   constructor(
-    { model, inputs, outputs, captures, updates, draws, sizesAreLinked }: Callable,
+    callable: Callable,
     readonly source?: Uint8Array,
   ) {
-    [this.model, this.inputs, this.outputs] = [model, inputs, outputs];
-    [this.captures, this.updates, this.draws, this.sizesAreLinked] = [captures, updates, draws, sizesAreLinked];
-    for (const { resource } of captures) resource.claim();
+    this.model = callable.model;
+    this.inputs = callable.inputs;
+    this.outputs = callable.outputs;
+    this.captures = callable.captures;
+    this.updates = callable.updates;
+    this.draws = callable.draws;
+    this.sizesAreLinked = callable.sizesAreLinked;
+    for (const { resource } of this.captures) resource.claim();
   }
 
   get variableNames(): string[] {

@@ -3,11 +3,14 @@ import { createHash } from 'node:crypto';
 import { setImmediate } from 'node:timers/promises';
 import { create, toBinary } from '@bufbuild/protobuf';
 import { GraphProtoSchema, NodeProtoSchema, type NodeProto, type TensorProto } from 'onnx-buf';
+import { onnxTypeNumbers } from '../../protocol/dtypes.js';
 import { exhausted } from '../../protocol/errors.js';
 import { maximumTraceNodes, maximumWeightBytes } from '../../protocol/limits.js';
+import type { Port } from '../../protocol/ports.js';
 import { elementCount, type HostTensor } from '../../protocol/tensor.js';
 import type { Device } from '../devices/device.js';
 import type { Dimensions } from '../handle.js';
+import { getOrInsert } from '../maps.js';
 import {
   allNodes,
   namer,
@@ -19,13 +22,14 @@ import {
   valuesRead,
 } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
+import { opsetsFor } from '../onnx/opsets.js';
 import { attributesFromProto, modelOf, nodeProto, tensorFromProto, tensorInfo, tensorToProto } from '../onnx/protos.js';
-import { opsetsFor } from '../onnx/upgrade.js';
+import { tensorBytesOf } from '../onnx/weight-bytes.js';
 import { addMended } from './mends.js';
-import { Model, tensorBytesOf } from './model.js';
+import { Model } from './model.js';
 import { isPlaced, noted, notesOn, type Barrier, type Notes } from './notes.js';
 import { probe } from './probe.js';
-import { publicShape } from './symbols.js';
+import { publicShape, withSymbols } from './symbols.js';
 import { smallElements, type Facts, type Traced } from './traced.js';
 
 export type Named = readonly [name: string, value: Traced];
@@ -42,7 +46,8 @@ export class GraphBuilder {
   /** By what decides them: a hash, or the very bytes of a large weight. */
   readonly #known = new Map<unknown, readonly (Traced | undefined)[]>();
   #weightBytes = 0;
-  #work = 0;
+  /** Of all that it was given, with their subgraphs, even if they were then merged or folded. */
+  #nodeCount = 0;
   #added = 0;
 
   /** The device's engine does the inferring. */
@@ -50,6 +55,10 @@ export class GraphBuilder {
 
   input(wish: string, elementType: number, dimensions: Dimensions | undefined): Traced {
     return { name: this.freshName(wish), elementType, dimensions };
+  }
+
+  inputLike({ name, dtype, shape }: Port): Traced {
+    return this.input(name, onnxTypeNumbers[dtype], withSymbols(shape));
   }
 
   constant(value: HostTensor): Traced {
@@ -63,7 +72,8 @@ export class GraphBuilder {
     const key = constant ? `${constant.dtype} ${dimensions.join()} ${contentOf(constant)}` : storage;
     const known = this.#known.get(key);
     if (known) return known[0]!;
-    if ((this.#weightBytes += tensorBytesOf(tensor)) > maximumWeightBytes) {
+    this.#weightBytes += tensorBytesOf(tensor);
+    if (this.#weightBytes > maximumWeightBytes) {
       throw exhausted(`A function's constants may take ${maximumWeightBytes} bytes.`);
     }
     const value = { name: this.freshName(wish), elementType: tensor.dataType, dimensions, constant };
@@ -80,7 +90,8 @@ export class GraphBuilder {
 
   /** Takes a node in its newest form, and what the names that it reads stand for. Its outputs' names are only wishes. */
   async add(node: NodeProto, scope: ReadonlyMap<string, Traced>): Promise<readonly (Traced | undefined)[]> {
-    if ((this.#work += allNodes([node]).length) > maximumTraceNodes) {
+    this.#nodeCount += allNodes([node]).length;
+    if (this.#nodeCount > maximumTraceNodes) {
       throw exhausted(`A function may have ${maximumTraceNodes} nodes, with those of the functions that it calls.`);
     }
     if (++this.#added % nodesInTurn === 0) await setImmediate();
@@ -90,11 +101,8 @@ export class GraphBuilder {
     const tensor = node.opType === 'Constant' ? node.attribute[0]?.t : undefined;
     if (tensor) return [this.weight(tensor, node.output[0]!)];
 
-    const mended = addMended(
-      this,
-      node,
-      node.input.map((name) => read.get(name)),
-    );
+    const operands = node.input.map((name) => read.get(name));
+    const mended = addMended(this, node, operands);
     if (mended) return [await mended];
 
     const key = keyOf(node, read);
@@ -111,28 +119,26 @@ export class GraphBuilder {
 
   /** The nodes that these values need. */
   nodesBehind(values: readonly Traced[]): NodeProto[] {
-    return nodesBehind(
-      this.#nodes,
-      values.map(({ name }) => name),
-    );
+    const names = values.map(({ name }) => name);
+    return nodesBehind(this.#nodes, names);
   }
 
   /** Inputs and outputs get their names as far as those differ. So do `inner` values, after them. */
   finish(name: string, inputs: readonly Named[], outputs: readonly Named[], inner: readonly Named[] = []): Model {
-    const [fresh, names] = [namer(), new Map<string, string>()];
-    const claim = ([wish, value]: Named): string => names.set(value.name, fresh(wish)).get(value.name)!;
+    const fresh = namer();
+    const names = new Map<string, string>();
+    const claim = ([wish, value]: Named) => names.set(value.name, fresh(wish));
     inputs.forEach(claim);
     // An output is made by a node of its own, so one that is also an input, a constant or another output is copied.
     const copies: NodeProto[] = [];
-    const results = outputs.map(([wish, value]): Traced => {
-      const own = value.producer && !names.has(value.name) ? value : { ...value, name: this.freshName(wish) };
-      if (own !== value)
-        copies.push(
-          noted(
-            nodeProto('Identity', [value.name], [own.name], { name: this.#freshNodeName('Identity') }),
-            placeOf(value),
-          ),
-        );
+    const copyOf = (value: Traced, wish: string): Traced => {
+      const copy = { ...value, name: this.freshName(wish) };
+      const node = nodeProto('Identity', [value.name], [copy.name], { name: this.#freshNodeName('Identity') });
+      copies.push(noted(node, placeOf(value)));
+      return copy;
+    };
+    const results = outputs.map(([wish, value]) => {
+      const own = value.producer && !names.has(value.name) ? value : copyOf(value, wish);
       claim([wish, own]);
       return own;
     });
@@ -150,7 +156,7 @@ export class GraphBuilder {
         valueInfo: this.#nodes.some(isPlaced) ? this.#values.filter(({ elementType }) => elementType).map(declare) : [],
       }),
     );
-    const renamed = renameGraph(graph, (old) => names.get(old) ?? names.set(old, fresh(old)).get(old)!);
+    const renamed = renameGraph(graph, (old) => getOrInsert(names, old, () => fresh(old)));
     const weightTypes = renamed.initializer.map(({ dataType }) => dataType);
     return new Model(modelOf(renamed, opsetsFor(renamed.node, weightTypes)), true);
   }
@@ -158,8 +164,7 @@ export class GraphBuilder {
   /** The node with names that are this graph's. */
   #place(node: NodeProto, read: ReadonlyMap<string, Traced>): NodeProto {
     const own = new Map<string, string>();
-    const rename = (name: string) =>
-      read.get(name)?.name ?? own.get(name) ?? own.set(name, this.freshName(name)).get(name)!;
+    const rename = (name: string) => read.get(name)?.name ?? getOrInsert(own, name, () => this.freshName(name));
     return changed(renameValues(node, rename), { name: this.#freshNodeName(node.name || node.opType) });
   }
 

@@ -1,26 +1,20 @@
 /** Makes a function of an ONNX model. */
-import type { ModelProto, NodeProto } from 'onnx-buf';
-import { dtypeOfOnnxNumber, onnxTypeNumbers } from '../../protocol/dtypes.js';
+import type { ModelProto } from 'onnx-buf';
 import { EagerError, invalid, quote } from '../../protocol/errors.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import type { Context } from '../commands/context.js';
 import { ask, type Device } from '../devices/device.js';
-import type { Draws } from '../draws.js';
 import { checkBoundary } from '../onnx/boundary.js';
 import { changed } from '../onnx/messages.js';
-import { attributesFromProto, nodeProto, portFromProto, tensorInfo } from '../onnx/protos.js';
+import { portFromProto, tensorInfo } from '../onnx/protos.js';
 import { readModel } from '../onnx/read-model.js';
 import type { ReadExternal } from '../onnx/weights.js';
-import { resolveOperation } from '../ops/operation.js';
-import { signatureOf } from '../ops/signatures.js';
-import { isRandom } from '../ops/traits.js';
 import { GraphFunction, type Capture } from './function.js';
-import { GraphBuilder, type Named } from './graph-builder.js';
 import { infer } from './inference.js';
-import { inlineModel, inlineOperation, type Scope } from './inline.js';
-import { atNode, describeNode, Model } from './model.js';
+import { isRandomNode, keyed } from './keyed.js';
+import { Model } from './model.js';
+import { atNode } from './node-errors.js';
 import { unplaced } from './notes.js';
-import { withSymbols } from './symbols.js';
 import { withTrainableInputs } from './trainable.js';
 
 export interface ImportOptions {
@@ -45,10 +39,8 @@ export async function importFunction(
   const draws = proto.graph!.node.some(isRandomNode);
 
   const prepare = async (): Promise<[declared: Model, runnable: Model]> => {
-    const declared = new Model(
-      await withTypedOutputs(trained ? changed(proto, { graph: trained.graph }) : proto, device),
-      false,
-    );
+    const given = trained ? changed(proto, { graph: trained.graph }) : proto;
+    const declared = new Model(await withTypedOutputs(given, device), false);
     const model = draws ? await keyed(declared, device, context.session.draws) : declared;
     await ask(device, { kind: 'compile', model }).catch((error: unknown) => {
       model.unload();
@@ -85,7 +77,9 @@ async function withTypedOutputs(proto: ModelProto, device: Device): Promise<Mode
   const graph = proto.graph!;
   if (graph.output.every((info) => portFromProto(info)?.shape)) return proto;
   const { outputs } = await infer(device, proto);
-  const output = graph.output.map(({ name }, at) => tensorInfo(name, outputs[at]!.elementType, outputs[at]!.shape));
+  const output = graph.output.map(({ name }, position) =>
+    tensorInfo(name, outputs[position]!.elementType, outputs[position]!.shape),
+  );
   const typed = changed(graph, { output });
   checkBoundary(typed);
   const untyped = output.find((info) => !portFromProto(info));
@@ -95,54 +89,4 @@ async function withTypedOutputs(proto: ModelProto, device: Device): Promise<Mode
       `The output ${quote(untyped.name)} is not a tensor, and a session holds only tensors.`,
     );
   return changed(proto, { graph: typed });
-}
-
-function isRandomNode({ opType, domain, input }: NodeProto): boolean {
-  return domain === '' && isRandom(opType, input.findLastIndex(Boolean) + 1);
-}
-
-/** The same model with one more input, a key from which its random nodes draw as eager ops do. */
-async function keyed(model: Model, device: Device, draws: Draws): Promise<Model> {
-  const builder = new GraphBuilder(device);
-  const inputs = model.inputs.map(({ name, dtype, shape }): Named => [
-    name,
-    builder.input(name, onnxTypeNumbers[dtype], withSymbols(shape)),
-  ]);
-  const key = builder.input('key', onnxTypeNumbers.uint64, []);
-
-  const draw = async (node: NodeProto, scope: Scope) => {
-    const attributes = attributesFromProto(node);
-    const salt = builder.constant(draws.nextKey(attributes.seed as number | undefined));
-    const mix = nodeProto('BitwiseXor', ['key', 'salt'], ['draw']);
-    const [own] =
-      'seed' in attributes
-        ? [salt]
-        : await builder.add(
-            mix,
-            new Map([
-              ['key', key],
-              ['salt', salt],
-            ]),
-          );
-    const operands = node.input.map((name) => scope.get(name));
-    const typed = operands.map((operand) => (operand ? { dtype: dtypeOfOnnxNumber(operand.elementType)! } : null));
-    const graph = resolveOperation(signatureOf(node.opType), typed, attributes, node.output.map(Boolean));
-    const made = await inlineOperation(
-      builder,
-      graph,
-      [...operands, own].filter((value) => value !== undefined),
-      { origin: describeNode(node) },
-    );
-    return node.output.map((name) => (name ? made.shift() : undefined));
-  };
-  const replace = (node: NodeProto, scope: Scope) => (isRandomNode(node) ? draw(node, scope) : undefined);
-  const { outputs, scope } = await inlineModel(
-    builder,
-    model,
-    inputs.map(([, value]) => value),
-    { replace },
-  );
-  const results = outputs.map((value, position): Named => [model.outputs[position]!.name, value]);
-  // It is no more to be believed about its sizes than the model that it came from.
-  return new Model(builder.finish(model.graph.name, [...inputs, ['key', key]], results, [...scope]).proto, false);
 }

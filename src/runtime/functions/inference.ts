@@ -1,15 +1,14 @@
 /** Asks an engine what ONNX's inference makes of a model's outputs. */
 import { createHash } from 'node:crypto';
-import { create } from '@bufbuild/protobuf';
 import { LRUCache } from 'lru-cache';
-import { ValueInfoProtoSchema, type ModelProto, type ValueInfoProto } from 'onnx-buf';
+import type { ModelProto } from 'onnx-buf';
 import { dtypeOfOnnxNumber } from '../../protocol/dtypes.js';
 import type { Dimension } from '../../protocol/ports.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { ask, type Device } from '../devices/device.js';
 import { allValueNames, namer } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
-import { encodeProto, nodeProto } from '../onnx/protos.js';
+import { encodeProto, nodeProto, untyped } from '../onnx/protos.js';
 
 export interface Inference {
   readonly outputs: readonly {
@@ -26,14 +25,12 @@ const answers = new LRUCache<string, Inference>({
   sizeCalculation: ({ outputs, value }) => 512 * (1 + outputs.length) + 8 * (value?.data.length ?? 0),
 });
 
-export const untyped = (name: string): ValueInfoProto => create(ValueInfoProtoSchema, { name });
-
 /** A model with no inputs is also evaluated, if its one output has no more elements than `upTo`. */
 export async function infer(device: Device, model: ModelProto, upTo = 0): Promise<Inference> {
   const bytes = encodeProto(model);
   const key = `${upTo} ${createHash('sha256').update(bytes).digest('base64')}`;
-  let answer = answers.get(key);
-  if (answer) return answer;
+  const known = answers.get(key);
+  if (known) return known;
 
   const { inferred, value } = await ask(device, { kind: 'inspect', bytes, upTo });
   const unclear = inferred.flatMap(({ elementType, sizes }, position) =>
@@ -44,7 +41,8 @@ export async function infer(device: Device, model: ModelProto, upTo = 0): Promis
     elementType,
     shape: value?.shape ?? (sizes.length > 0 || scalars.has(position) ? sizes : undefined),
   }));
-  answers.set(key, (answer = { outputs, value }));
+  const answer = { outputs, value };
+  answers.set(key, answer);
   return answer;
 }
 
@@ -56,5 +54,5 @@ async function scalarsAmong(device: Device, model: ModelProto, positions: readon
   const output = [...shapes.map((node) => untyped(node.output[0]!)), ...graph.output];
   const probe = changed(model, { graph: changed(graph, { node: [...graph.node, ...shapes], output }) });
   const { inferred } = await ask(device, { kind: 'inspect', bytes: encodeProto(probe), upTo: 0 });
-  return positions.filter((_, at) => inferred[at]!.sizes[0] === 0);
+  return positions.filter((_, index) => inferred[index]!.sizes[0] === 0);
 }

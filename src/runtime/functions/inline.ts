@@ -1,18 +1,20 @@
 /** Adds whole graphs to one that is being built. */
 import type { GraphProto, NodeProto } from 'onnx-buf';
 import { within } from '../../protocol/errors.js';
-import { allValueNames, namer } from '../onnx/graphs.js';
+import { getOrInsert } from '../maps.js';
+import { branchOf, namer } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
-import { attributeToProto, nodeProto, nodeToProto, opsetsOf, portFromProto, type Opsets } from '../onnx/protos.js';
-import { upgradeNode } from '../onnx/upgrade.js';
+import { nodeProto, nodeToProto, opsetsOf, portFromProto } from '../onnx/protos.js';
+import { upgraded, upgradeNode } from '../onnx/upgrade.js';
 import type { Graph } from '../ops/graph.js';
 import { lower } from '../ops/lowering/lower.js';
 import { guardTraced } from './checks.js';
 import type { GraphBuilder } from './graph-builder.js';
-import { describeNode, type Model } from './model.js';
+import type { Model } from './model.js';
+import { describeNode } from './node-errors.js';
 import { noted, notesOn, type Notes } from './notes.js';
-import { freshSymbol } from './symbols.js';
 import { pieceOf } from './pieces.js';
+import { freshSymbol } from './symbols.js';
 import type { Traced } from './traced.js';
 
 /** What each name of the graph that is being added stands for. */
@@ -40,8 +42,7 @@ export async function inlineOperation(
   // The names in a lowered graph mean nothing to a reader, so each value is named after the op.
   const fresh = namer(scope.keys());
   const names = new Map<string, string>();
-  const rename = (name: string) =>
-    !name || scope.has(name) ? name : (names.get(name) ?? names.set(name, fresh(op)).get(name)!);
+  const rename = (name: string) => (!name || scope.has(name) ? name : getOrInsert(names, name, () => fresh(op)));
   for (const node of lower(graph).nodes) {
     const { opType, input, output, domain, attribute } = nodeToProto(node);
     const proto = nodeProto(opType, input.map(rename), output.map(rename), { name: op, domain, attribute });
@@ -61,72 +62,13 @@ export async function inlineModel(
   const scope: Scope = new Map(graph.input.map(({ name }, position) => [name, inputs[position]!]));
   await addGraph(builder, upgraded(graph, opsetsOf(proto)), scope, hooks);
   const outputs = graph.output.map((info) => {
-    const [value, declared] = [scope.get(info.name)!, portFromProto(info)?.shape];
+    const value = scope.get(info.name)!;
+    const declared = portFromProto(info)?.shape;
     // Some operators have no inference. Declared sizes are often a sample's, and no sizes may mean any rank.
     if (declared?.length) value.dimensions ??= declared.map(() => freshSymbol());
     return value;
   });
   return { outputs, scope };
-}
-
-/**
- * A model relies on its inputs' fixed sizes, and a traced one on sizes of one name being equal. What only a call can
- * tell of that is checked then.
- */
-export async function inlineCall(
-  builder: GraphBuilder,
-  model: Model,
-  operands: readonly Traced[],
-  device: string | undefined,
-): Promise<Traced[]> {
-  const inputs = [...operands];
-  const firstWith = new Map<string, Measure>();
-  for (const [position, { name, shape }] of model.inputs.entries()) {
-    for (const [axis, size] of shape?.entries() ?? []) {
-      const value = inputs[position]!;
-      if (size === null || value.dimensions?.length !== shape!.length) continue;
-      const wanted = typeof size === 'number' ? size : firstWith.get(size);
-      if (wanted !== undefined) inputs[position] = await withSize(builder, name, { value, axis }, wanted);
-      else if (model.isTraced) firstWith.set(size as string, { value, axis });
-    }
-  }
-  return (await inlineModel(builder, model, inputs, { device })).outputs;
-}
-
-interface Measure {
-  readonly value: Traced;
-  readonly axis: number;
-}
-
-/** The same value, by way of a Split into one part, which fails unless that part has the size that it is given. */
-async function withSize(
-  builder: GraphBuilder,
-  name: string,
-  { value, axis }: Measure,
-  wanted: Measure | number,
-): Promise<Traced> {
-  const size = typeof wanted === 'number' ? wanted : wanted.value.dimensions![wanted.axis]!;
-  if (size === value.dimensions![axis]) return value;
-  const add = async (op: string, inputs: Record<string, Traced>, attributes: Record<string, number>) => {
-    const attribute = Object.entries(attributes).map(([key, setting]) => attributeToProto(key, 'int', setting));
-    const node = nodeProto(op, Object.keys(inputs), [`${name}.${op}`], { name: `size of ${name}`, attribute });
-    return (await builder.add(node, new Map(Object.entries(inputs))))[0]!;
-  };
-  const sizes =
-    typeof wanted === 'number'
-      ? builder.constant({ dtype: 'int64', shape: [1], data: BigInt64Array.of(BigInt(wanted)) })
-      : await add('Shape', { like: wanted.value }, { start: wanted.axis, end: wanted.axis + 1 });
-  const part = await add('Split', { value, sizes }, { axis });
-  part.dimensions = value.dimensions!.with(
-    axis,
-    typeof value.dimensions![axis] === 'number' ? value.dimensions![axis] : size,
-  );
-  return part;
-}
-
-export function upgraded(graph: GraphProto, opsets: Opsets): GraphProto {
-  const fresh = namer(allValueNames(graph));
-  return changed(graph, { node: graph.node.flatMap((node) => upgradeNode(node, opsets, () => fresh(node.opType))) });
 }
 
 async function addGraph(builder: GraphBuilder, graph: GraphProto, scope: Scope, hooks: InlineHooks): Promise<void> {
@@ -166,10 +108,6 @@ async function addNode(builder: GraphBuilder, node: NodeProto, scope: Scope): Pr
     scalars.set(name, value.dimensions?.join() === '1' ? (await squeeze())[0]! : value);
   }
   return builder.add(node, scalars);
-}
-
-export function branchOf({ attribute }: NodeProto, condition: boolean): GraphProto {
-  return attribute.find(({ name }) => name === (condition ? 'then_branch' : 'else_branch'))!.g!;
 }
 
 /** Exporters branch on shapes, and the other branch is often invalid for the shapes at hand. */

@@ -2,7 +2,8 @@
 import type { NodeProto } from 'onnx-buf';
 import { elementsOf } from '../../protocol/values.js';
 import { changed } from '../onnx/messages.js';
-import { attributeToProto, nodeProto } from '../onnx/protos.js';
+import { attributesToProto, nodeProto } from '../onnx/protos.js';
+import { int64Tensor } from '../ops/operands.js';
 import { reductions } from '../ops/traits.js';
 import type { GraphBuilder } from './graph-builder.js';
 import type { Traced } from './traced.js';
@@ -38,7 +39,7 @@ const padsForEveryAxis: Mend = (node, [data, pads, filler, given], add) => {
   if (places.filter((place) => place >= 0).length !== axes.length) return undefined;
   // An axis that is not listed has the place -1, where a zero is put.
   const order = [...places, ...places.map((place) => (place < 0 ? place : place + axes.length))];
-  return add(nodeProto('Concat', [], [], { attribute: [attributeToProto('axis', 'int', 0)] }), pads, [0])
+  return add(nodeProto('Concat', [], [], { attribute: attributesToProto('Concat', { axis: 0 }) }), pads, [0])
     .then((withZero) => add(nodeProto('Gather', [], []), withZero, order))
     .then((all) => add(node, data, all, ...(filler ? [filler] : [])));
 };
@@ -68,10 +69,7 @@ export function addMended(
     const scope = new Map<string, Traced>();
     const input = inputs.map((given, position) => {
       if (!given) return '';
-      const value =
-        'name' in given
-          ? given
-          : builder.constant({ dtype: 'int64', shape: [given.length], data: BigInt64Array.from(given, BigInt) });
+      const value = 'name' in given ? given : builder.constant(int64Tensor(given));
       scope.set(`${output[0]}.${position}`, value);
       return `${output[0]}.${position}`;
     });

@@ -1,11 +1,12 @@
 import { LRUCache } from 'lru-cache';
-import type { GraphProto, ModelProto, NodeProto, TensorProto } from 'onnx-buf';
-import { EagerError, quote } from '../../protocol/errors.js';
+import type { GraphProto, ModelProto } from 'onnx-buf';
 import { isConcrete, type Port } from '../../protocol/ports.js';
 import type { Shape } from '../../protocol/tensor.js';
-import { allNodes, nodesBehind, subgraphsOf, valuesRead } from '../onnx/graphs.js';
+import { getOrInsert } from '../maps.js';
+import { nodesBehind, valuesRead } from '../onnx/graphs.js';
 import { encodeProto, portFromProto } from '../onnx/protos.js';
-import { isPlaced, notesOn } from './notes.js';
+import { weightBytesOf } from '../onnx/weight-bytes.js';
+import { isPlaced } from './notes.js';
 import type { Segment } from './segments.js';
 
 /** Something made from a model, such as its backward pass for certain shapes. */
@@ -61,14 +62,13 @@ export class Model {
     return derived;
   }
 
+  /** Which inputs the chosen outputs are computed from. */
   inputsBehind(chosen: readonly boolean[]): readonly boolean[] {
-    const key = chosen.join();
-    let behind = this.#inputsBehind.get(key);
-    if (behind) return behind;
-    const outputs = this.outputs.filter((_, position) => chosen[position]).map(({ name }) => name);
-    const read = new Set([...outputs, ...nodesBehind(this.graph.node, outputs).flatMap(valuesRead)]);
-    this.#inputsBehind.set(key, (behind = this.inputs.map(({ name }) => read.has(name))));
-    return behind;
+    return getOrInsert(this.#inputsBehind, chosen.join(), () => {
+      const outputs = this.outputs.filter((_, position) => chosen[position]).map(({ name }) => name);
+      const read = new Set([...outputs, ...nodesBehind(this.graph.node, outputs).flatMap(valuesRead)]);
+      return this.inputs.map(({ name }) => read.has(name));
+    });
   }
 
   /** Frees what engines hold of it. It can still be run. */
@@ -77,35 +77,4 @@ export class Model {
     this.#derived.clear();
     for (const { work } of this.segments ?? []) if (work instanceof Model) work.unload();
   }
-}
-
-/** Says which node an engine's error is about. A node that the runtime has fused has a name that begins with a part's. */
-export function atNode(nodes: readonly NodeProto[], error: EagerError): EagerError {
-  const { code, message, subject, reason, retryable } = error;
-  if (subject === undefined) return error;
-  const candidates = allNodes(nodes).filter(({ name }) => name && subject.startsWith(name));
-  const [node] = candidates.sort((first, second) => second.name.length - first.name.length);
-  return new EagerError(code, `${node ? describeNode(node) : `the node ${quote(subject)}`}: ${message}`, {
-    reason,
-    retryable,
-  });
-}
-
-export function describeNode(node: NodeProto): string {
-  const { origin } = notesOn(node);
-  return `the node ${quote(node.name)} (${node.opType}${origin ? `, made by ${origin.slice(0, 400)}` : ''})`;
-}
-
-function weightBytesOf({ initializer, node }: GraphProto): number {
-  const attributes = node.flatMap(({ attribute }) => attribute);
-  const tensors = [...initializer, ...attributes.flatMap(({ t }) => t ?? [])];
-  const lists = attributes.map(({ ints, floats }) => 8 * (ints.length + floats.length));
-  const inner = node.flatMap(subgraphsOf).map(weightBytesOf);
-  return [...tensors.map(tensorBytesOf), ...lists, ...inner].reduce((total, bytes) => total + bytes, 0);
-}
-
-export function tensorBytesOf(tensor: TensorProto): number {
-  const { rawData, stringData, floatData, doubleData, int32Data, int64Data, uint64Data } = tensor;
-  const numbers = floatData.length + doubleData.length + int32Data.length + int64Data.length + uint64Data.length;
-  return stringData.reduce((total, { length }) => total + length, rawData.length + 8 * numbers);
 }

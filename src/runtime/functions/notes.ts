@@ -24,20 +24,20 @@ const keys = {
 const fields = new Map(Object.entries(keys).map(([field, key]) => [key, field]));
 
 export function notesOn({ metadataProps }: NodeProto): Notes {
-  return Object.fromEntries(
-    metadataProps.flatMap(({ key, value }) => (fields.has(key) ? [[fields.get(key), value]] : [])),
-  ) as Notes;
+  const notes: Record<string, string> = {};
+  for (const { key, value } of metadataProps) if (fields.has(key)) notes[fields.get(key)!] = value;
+  return notes;
 }
 
 /** A note that is given as undefined is taken off. */
 export function noted(node: NodeProto, notes: Notes): NodeProto {
-  const others = node.metadataProps.filter(({ key }) => !((fields.get(key) ?? '') in notes));
-  const own = Object.entries(notes).flatMap(([field, value]: [string, string | undefined]) =>
-    value === undefined
-      ? []
-      : ({ $typeName: 'onnx.StringStringEntryProto', key: keys[field as keyof Notes], value } as const),
-  );
-  return changed(node, { metadataProps: [...others, ...own] });
+  let { metadataProps } = node;
+  for (const [field, value] of Object.entries(notes) as [keyof Notes, string | undefined][]) {
+    const key = keys[field];
+    metadataProps = metadataProps.filter((entry) => entry.key !== key);
+    if (value !== undefined) metadataProps.push({ $typeName: 'onnx.StringStringEntryProto', key, value });
+  }
+  return changed(node, { metadataProps });
 }
 
 /** Whether it cannot simply be run with the rest of its graph. */

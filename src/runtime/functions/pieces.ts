@@ -5,12 +5,15 @@
 import { create } from '@bufbuild/protobuf';
 import { GraphProtoSchema, type GraphProto, type NodeProto } from 'onnx-buf';
 import { onnxTypeNumbers } from '../../protocol/dtypes.js';
-import { attributesFromProto, attributeToProto, nodeProto, tensorToProto } from '../onnx/protos.js';
+import { attributesFromProto, attributesToProto, nodeProto, tensorToProto } from '../onnx/protos.js';
+import type { Attributes } from '../ops/graph.js';
+import { int64Tensor } from '../ops/operands.js';
 import type { Scope } from './inline.js';
 
 /** A graph that stands for a SequenceAt node, if that takes a known piece of what `splitting` made. */
 export function pieceOf(splitting: NodeProto, taking: NodeProto, scope: Scope): GraphProto | undefined {
-  const [[whole, split], [piece]] = [splitting.input as [string, string?], taking.output as [string]];
+  const [whole, split] = splitting.input as [string, string?];
+  const [piece] = taking.output as [string];
   const position = Number(scope.get(taking.input[1]!)?.constant?.data[0]);
   if (Number.isNaN(position)) return undefined;
   const { axis = 0, keepdims = 1 } = attributesFromProto(splitting) as { axis?: number; keepdims?: number };
@@ -18,12 +21,12 @@ export function pieceOf(splitting: NodeProto, taking: NodeProto, scope: Scope): 
   const graph = create(GraphProtoSchema);
   const freshName = (): string => `${piece} (${graph.node.length + graph.initializer.length})`;
   const constant = (value: number, shape = [1]): string => {
-    const tensor = tensorToProto({ dtype: 'int64', shape, data: BigInt64Array.of(BigInt(value)) }, freshName());
+    const tensor = tensorToProto(int64Tensor([value], shape), freshName());
     graph.initializer.push(tensor);
     return tensor.name;
   };
-  const add = (op: string, inputs: string[], integers: Record<string, number> = {}): string => {
-    const attribute = Object.entries(integers).map(([name, value]) => attributeToProto(name, 'int', value));
+  const add = (op: string, inputs: string[], attributes: Attributes = {}): string => {
+    const attribute = attributesToProto(op, attributes);
     const output = freshName();
     graph.node.push(nodeProto(op, inputs, [output], { name: taking.name, attribute }));
     return output;

@@ -2,8 +2,9 @@
 import type { GraphProto, NodeProto } from 'onnx-buf';
 import { onnxTypeNumbers } from '../../protocol/dtypes.js';
 import type { Precautions } from '../engine/wire.js';
-import { constantNames, subgraphsOf } from '../onnx/graphs.js';
+import { subgraphsOf } from '../onnx/graphs.js';
 import { attributesFromProto, portFromProto } from '../onnx/protos.js';
+import { racesOnThreads } from '../ops/traits.js';
 import type { Model } from './model.js';
 
 const normalizationFusions = ['LayerNormFusionL1', 'LayerNormFusionL2', 'SimplifiedLayerNormFusion'];
@@ -26,14 +27,16 @@ export function precautionsFor({ graph, isTraced }: Model): Precautions {
   // These keep a factor or an epsilon as a float32 attribute, and take 1e-5 for an epsilon that is not a constant.
   if (graphs.some(hasFloat64)) skippedFusions.push('MatMulScaleFusion', ...normalizationFusions);
   else {
-    const constants = new Set([...graphs.flatMap(constantNames), ...named('Constant').flatMap(({ output }) => output)]);
+    const weights = graphs.flatMap(({ initializer }) => initializer.map(({ name }) => name));
+    const constants = new Set([...weights, ...named('Constant').flatMap(({ output }) => output)]);
     const rooted = new Set(named('Sqrt').flatMap(({ input }) => input));
     const hasOpenEpsilon = ({ input, output }: NodeProto) => rooted.has(output[0]!) && !constants.has(input[1]!);
     if (named('Add').some(hasOpenEpsilon)) skippedFusions.push(...normalizationFusions);
   }
 
-  // ScatterND's threads would race on an index that is given twice.
-  const serial = named('ScatterND').some((node) => (attributesFromProto(node).reduction ?? 'none') !== 'none');
+  // One thread slows the whole function, and ONNX allows an index to be given twice only where there is a reduction.
+  const reduces = (node: NodeProto) => (attributesFromProto(node).reduction ?? 'none') !== 'none';
+  const serial = nodes.some((node) => racesOnThreads(node.opType) && reduces(node));
   return { serial, skippedFusions };
 }
 

@@ -4,12 +4,13 @@ import { dtypeOfOnnxNumber, isFloat } from '../../protocol/dtypes.js';
 import { isConcrete } from '../../protocol/ports.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import type { Device } from '../devices/device.js';
+import { getOrInsert } from '../maps.js';
 import { renameValues } from '../onnx/graphs.js';
 import { changed } from '../onnx/messages.js';
-import { modelOf, tensorInfo, tensorToProto } from '../onnx/protos.js';
-import { opsetsFor } from '../onnx/upgrade.js';
+import { opsetsFor } from '../onnx/opsets.js';
+import { modelOf, tensorInfo, tensorToProto, untyped } from '../onnx/protos.js';
 import { broadcasting, modular, reductions, selecting, shapePreserving } from '../ops/traits.js';
-import { infer, untyped } from './inference.js';
+import { infer } from './inference.js';
 import { corrected } from './misinferred.js';
 import { notesOn } from './notes.js';
 import { carriesSizes, measure, refine, SizeCodes } from './size-flow.js';
@@ -46,8 +47,9 @@ export async function probe(device: Device, node: NodeProto, inputs: readonly Tr
   };
 
   // Names and symbols are numbered, so that like nodes make the very same model, whose answer is cached.
-  const [names, symbols] = [new Map<string, string>(), new Renumbering()];
-  const rename = (name: string): string => names.get(name) ?? names.set(name, `v${names.size}`).get(name)!;
+  const names = new Map<string, string>();
+  const symbols = new Renumbering();
+  const rename = (name: string): string => getOrInsert(names, name, () => `v${names.size}`);
   const { nodes, tensors } = backToTensors(node, inputs);
   const graph = {
     name: 'probe',
@@ -58,10 +60,8 @@ export async function probe(device: Device, node: NodeProto, inputs: readonly Tr
     initializer: tensors.flatMap((input) => (knownOf(input) ? tensorToProto(knownOf(input)!, rename(input.name)) : [])),
     output: outputs.map((name) => untyped(rename(name))),
   };
-  const opsets = opsetsFor(
-    nodes,
-    tensors.map(({ elementType }) => elementType),
-  );
+  const elementTypes = tensors.map(({ elementType }) => elementType);
+  const opsets = opsetsFor(nodes, elementTypes);
   const answer = await infer(device, modelOf(graph, opsets), folds ? smallElements : 0);
   return answer.outputs.map(({ elementType, shape }, position) => {
     const dimensions = corrected(node, operands, position, symbols.undo(shape));
@@ -85,9 +85,8 @@ function backToTensors(last: NodeProto, inputs: readonly Traced[]): { nodes: Nod
   const [nodes, tensors] = [new Set<NodeProto>(), new Set<Traced>()];
   const visit = (node: NodeProto, read: readonly Traced[]): void => {
     for (const input of read) {
-      if (input.elementType === 0 && !nodes.has(input.producer!.node))
-        visit(input.producer!.node, input.producer!.inputs);
       if (input.elementType !== 0) tensors.add(input);
+      else if (!nodes.has(input.producer!.node)) visit(input.producer!.node, input.producer!.inputs);
     }
     nodes.add(node);
   };

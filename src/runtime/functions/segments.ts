@@ -10,7 +10,7 @@ import { allReduce } from '../ops/signatures.js';
 import type { Target } from '../placement/placement.js';
 import { Callee } from './callee.js';
 import { Model } from './model.js';
-import { noted, notesOn } from './notes.js';
+import { noted, notesOn, type Notes } from './notes.js';
 
 export interface Segment {
   /** undefined is the call's own device. */
@@ -53,11 +53,15 @@ export function callInSegments(
   });
 }
 
+function runTogether(first: Notes, second: Notes): boolean {
+  return first.device === second.device && !first.allReduce && !second.allReduce;
+}
+
 function segmentsOf({ proto, graph }: Model): Segment[] {
   const runs: NodeProto[][] = [];
   for (const node of graph.node) {
-    const [notes, last] = [node, runs.at(-1)?.[0]].map((each) => each && notesOn(each));
-    if (last && last.device === notes!.device && !last.allReduce && !notes!.allReduce) runs.at(-1)!.push(node);
+    const last = runs.at(-1);
+    if (last && runTogether(notesOn(last[0]!), notesOn(node))) last.push(node);
     else runs.push([node]);
   }
   const lastReaders = new Map(

@@ -7,33 +7,28 @@ import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor
 import { elementsOf } from '../../protocol/values.js';
 import type { Dimensions } from '../handle.js';
 import { attributesFromProto } from '../onnx/protos.js';
-import { reductions } from '../ops/traits.js';
-import { freshSymbol } from './symbols.js';
+import { int64Tensor } from '../ops/operands.js';
+import { reductions, reshaping } from '../ops/traits.js';
+import { broadcast, freshSymbol } from './symbols.js';
 import type { Facts, Traced } from './traced.js';
 
 type Operands = readonly (Traced | undefined)[];
-
-const integers = (shape: Shape, values: readonly (number | bigint)[]): HostTensor => ({
-  dtype: 'int64',
-  shape,
-  data: BigInt64Array.from(values, BigInt),
-});
 
 /** What Shape or Size gives, where the input's dimensions tell. */
 export function measure(node: NodeProto, input: Traced | undefined): Facts | undefined {
   const [dimensions, elementType] = [input?.dimensions, onnxTypeNumbers.int64];
   if (node.domain !== '' || !dimensions) return undefined;
   if (node.opType === 'Size' && isConcrete(dimensions)) {
-    return { elementType, dimensions: [], constant: integers([], [elementCount(dimensions)]) };
+    return { elementType, dimensions: [], constant: int64Tensor([elementCount(dimensions)], []) };
   }
   if (node.opType !== 'Shape') return undefined;
   const { start = 0, end = Infinity } = attributesFromProto(node);
   const sizes = dimensions.slice(Number(start), Number(end));
-  const known = isConcrete(sizes) ? { constant: integers([sizes.length], sizes) } : { sizes };
+  const known = isConcrete(sizes) ? { constant: int64Tensor(sizes) } : { sizes };
   return { elementType, dimensions: [sizes.length], ...known };
 }
 
-const moving = new Set(['Expand', 'Flatten', 'Gather', 'Reshape', 'Slice', 'Squeeze', 'Transpose', 'Unsqueeze']);
+const moving = new Set([...reshaping, 'Expand', 'Gather', 'Slice', 'Transpose']);
 
 /** Whether the node only moves the elements of this input. */
 export function carriesSizes({ opType }: NodeProto, position: number): boolean {
@@ -50,10 +45,8 @@ export class SizeCodes {
       if (!this.#symbols.includes(symbol)) this.#symbols.push(symbol);
       return SizeCodes.#first + BigInt(this.#symbols.indexOf(symbol));
     };
-    return integers(
-      dimensions as Shape,
-      sizes!.map((size) => (typeof size === 'string' ? codeOf(size) : size)),
-    );
+    const codes = sizes!.map((size) => (typeof size === 'string' ? codeOf(size) : size));
+    return int64Tensor(codes, dimensions as Shape);
   }
 
   decode(value: HostTensor): Pick<Facts, 'constant' | 'sizes'> {
@@ -104,17 +97,6 @@ function sizesIn(list: Traced | undefined): Dimensions | undefined {
   );
 }
 
-export function broadcast(first: Dimensions | undefined, second: Dimensions | undefined): Dimensions | undefined {
-  if (!first || !second) return undefined;
-  const length = Math.max(first.length, second.length);
-  return Array.from({ length }, (_, axis) => {
-    const [a, b] = [first.at(axis - length) ?? 1, second.at(axis - length) ?? 1];
-    if (a === 1 || a === b) return b;
-    if (b === 1 || typeof a === 'number') return a;
-    return typeof b === 'number' ? b : freshSymbol();
-  });
-}
-
 function reshaped(old: Dimensions | undefined, asked: Dimensions | undefined, node: NodeProto): Dimensions | undefined {
   const copiesZeros = !attributesFromProto(node).allowzero;
   const sizes = asked?.map((size, axis) => (size === 0 && copiesZeros ? (old?.[axis] ?? freshSymbol()) : size));
@@ -130,8 +112,8 @@ function quotient(above: Dimensions, below: Dimensions): number | string | undef
     if (!symbols.includes(size)) return undefined;
     symbols.splice(symbols.indexOf(size), 1);
   }
-  const [first, second] = [above, below].map((sizes) => elementCount(sizes.filter((size) => typeof size === 'number')));
-  const factor = first! / second!;
+  const knownProduct = (sizes: Dimensions) => elementCount(sizes.filter((size) => typeof size === 'number'));
+  const factor = knownProduct(above) / knownProduct(below);
   if (symbols.length === 0) return Number.isInteger(factor) ? factor : undefined;
   return symbols.length === 1 && factor === 1 ? symbols[0] : undefined;
 }

@@ -15,10 +15,11 @@ import type { Step, Task } from '../task.js';
 import type { Variable } from '../variables/variable.js';
 import { checkKnownSize } from './checks.js';
 import { GraphBuilder, type Named } from './graph-builder.js';
-import { inlineCall, inlineOperation } from './inline.js';
+import { inlineCall } from './inline-call.js';
+import { inlineOperation } from './inline.js';
 import type { Barrier } from './notes.js';
 import { StandIn } from './stand-in.js';
-import { unknownInTrace, withSymbols } from './symbols.js';
+import { withSymbols } from './symbols.js';
 import type { Traced } from './traced.js';
 
 export class Trace implements Device {
@@ -135,8 +136,10 @@ export class Trace implements Device {
   #capture(handle: Handle): void {
     if (handle.device === this || this.#values.has(handle)) return;
     // Sizes and axes must be constants to be of use. A float stays an input, so that it can have a gradient.
-    if (handle.constant && !isFloat(handle.dtype))
-      return void this.#values.set(handle, this.builder.constant(handle.constant));
+    if (handle.constant && !isFloat(handle.dtype)) {
+      this.#values.set(handle, this.builder.constant(handle.constant));
+      return;
+    }
     this.#values.set(handle, this.builder.input('captured', onnxTypeNumbers[handle.dtype], handle.dimensions));
     if (!this.closed) this.captured.add(handle.claim());
   }
@@ -156,8 +159,8 @@ export class Trace implements Device {
       case 'call':
         return made(await inlineCall(this.builder, work.model, values, work.notes?.device));
       default:
-        if (values[0]!.constant) return { value: values[0]!.constant };
-        throw unknownInTrace('the values of a list of axes or sizes');
+        // Whatever needs a tensor's values refuses one in a trace before it queues a step.
+        throw new Error(`A trace was given a ${work.kind} step.`);
     }
   }
 

@@ -106,12 +106,8 @@ function choose(
     const constant = all.find(({ name }) => matches(name, pattern));
     if (constant)
       throw invalid(`"trainable" has ${quote(pattern)}, but the weight ${quote(constant.name)} has no gradient.`);
-    throw invalid(
-      `"trainable" has ${quote(pattern)}, which matches no weight.${didYouMean(
-        pattern,
-        trainable.map(({ name }) => name),
-      )}`,
-    );
+    const names = trainable.map(({ name }) => name);
+    throw invalid(`"trainable" has ${quote(pattern)}, which matches no weight.${didYouMean(pattern, names)}`);
   }
   return trainable.filter((weight) => chosen.has(weight));
 }
@@ -123,9 +119,9 @@ function matches(name: string, pattern: string): boolean {
   if (last === undefined || !name.startsWith(first)) return name === pattern;
   let from = first.length;
   for (const part of rest) {
-    const at = name.indexOf(part, from);
-    if (at < 0) return false;
-    from = at + part.length;
+    const start = name.indexOf(part, from);
+    if (start < 0) return false;
+    from = start + part.length;
   }
   return name.slice(from).endsWith(last);
 }

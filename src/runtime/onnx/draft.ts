@@ -1,17 +1,17 @@
 /** One node while it is being upgraded, with the nodes that are added around it. */
-import { create } from '@bufbuild/protobuf';
-import { AttributeProtoSchema, type AttributeProto, type NodeProto } from 'onnx-buf';
+import type { AttributeProto, NodeProto } from 'onnx-buf';
 import { EagerError, invalid, quote } from '../../protocol/errors.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import type { Attributes } from '../ops/graph.js';
-import { operators } from '../ops/signatures.js';
+import { int64Tensor } from '../ops/operands.js';
 import { changed } from './messages.js';
-import { attributeToProto, nodeProto } from './protos.js';
+import { attributesToProto, nodeProto } from './protos.js';
 
 export class Draft {
   readonly node: NodeProto;
   readonly #before: NodeProto[] = [];
   readonly #after: NodeProto[] = [];
+  /** Where `add` puts a node. */
   #added = this.#before;
 
   constructor(
@@ -48,18 +48,18 @@ export class Draft {
 
   set(attributes: Attributes): void {
     for (const name of Object.keys(attributes)) this.take(name);
-    this.node.attribute.push(...attributesFor(this.node.opType, attributes));
+    this.node.attribute.push(...attributesToProto(this.node.opType, attributes));
   }
 
   /** Makes it a node of another operator, with none of its attributes. */
   become(opType: string, input: string[], attributes: Attributes = {}): void {
-    Object.assign(this.node, { opType, input, attribute: attributesFor(opType, attributes) });
+    Object.assign(this.node, { opType, input, attribute: attributesToProto(opType, attributes) });
   }
 
   /** Adds a node, and returns its output. */
   add(opType: string, inputs: readonly string[], attributes: Attributes = {}, output = this.freshName()): string {
     const [name, docString] = [`${this.original.name}/${output}`, this.original.docString];
-    const attribute = attributesFor(opType, attributes);
+    const attribute = attributesToProto(opType, attributes);
     this.#added.push(nodeProto(opType, inputs, [output], { name, docString, attribute }));
     return output;
   }
@@ -69,7 +69,7 @@ export class Draft {
   }
 
   integers(values: readonly (bigint | number)[], shape = [values.length]): string {
-    return this.constant({ dtype: 'int64', shape, data: BigInt64Array.from(values, BigInt) });
+    return this.constant(int64Tensor(values, shape));
   }
 
   floats(values: readonly number[], shape = [values.length]): string {
@@ -108,11 +108,4 @@ export class Draft {
   get #subject(): string {
     return `The ${this.original.opType} node ${quote(this.original.name)}`;
   }
-}
-
-function attributesFor(opType: string, attributes: Attributes): AttributeProto[] {
-  const declared = operators.get(opType)!.at(-1)!.attributes;
-  return Object.entries(attributes).map(([name, value]) =>
-    create(AttributeProtoSchema, attributeToProto(name, declared[name]!.kind, value)),
-  );
 }

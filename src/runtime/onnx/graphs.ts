@@ -1,4 +1,7 @@
-/** Walks and rewrites ONNX graphs. Messages are shared between models, so nothing here changes one in place. */
+/**
+ * Walks and rewrites ONNX graphs, whose sparse weights have been made dense. Messages are shared between models, so
+ * nothing here changes one in place.
+ */
 import type { GraphProto, NodeProto } from 'onnx-buf';
 import { changed, mapSubgraphs } from './messages.js';
 
@@ -8,18 +11,23 @@ export function subgraphsOf({ attribute }: NodeProto): GraphProto[] {
   return attribute.flatMap(({ g, graphs }) => (g ? [g] : graphs));
 }
 
+/** One of an If node's two. */
+export function branchOf({ attribute }: NodeProto, condition: boolean): GraphProto {
+  return attribute.find(({ name }) => name === branchName(condition))!.g!;
+}
+
+export function branchName(condition: boolean): string {
+  return condition ? 'then_branch' : 'else_branch';
+}
+
 /** With those of their subgraphs, at any depth. */
 export function allNodes(nodes: readonly NodeProto[]): NodeProto[] {
   return nodes.flatMap((node) => [node, ...subgraphsOf(node).flatMap((graph) => allNodes(graph.node))]);
 }
 
-export function constantNames({ initializer, sparseInitializer }: GraphProto): string[] {
-  return [...initializer.map(({ name }) => name), ...sparseInitializer.map(({ values }) => values!.name)];
-}
-
-export function valuesDefined(graph: GraphProto): Set<string> {
-  const made = graph.node.flatMap(({ output }) => output);
-  return new Set([...graph.input.map(({ name }) => name), ...constantNames(graph), ...made].filter(Boolean));
+export function valuesDefined({ input, initializer, node }: GraphProto): Set<string> {
+  const given = [...input, ...initializer].map(({ name }) => name);
+  return new Set([...given, ...node.flatMap(({ output }) => output)].filter(Boolean));
 }
 
 /** Its inputs, and then what its subgraphs read from around it, each once. */
@@ -48,7 +56,6 @@ export function renameGraph(graph: GraphProto, rename: Rename): GraphProto {
     output: graph.output.map(renamed),
     valueInfo: graph.valueInfo.map(renamed),
     initializer: graph.initializer.map(renamed),
-    sparseInitializer: graph.sparseInitializer.map((sparse) => ({ ...sparse, values: renamed(sparse.values!) })),
   });
 }
 
@@ -78,7 +85,6 @@ export function pruned(graph: GraphProto): GraphProto {
   return changed(graph, {
     node,
     initializer: graph.initializer.filter(({ name }) => isInner(name)),
-    sparseInitializer: graph.sparseInitializer.filter(({ values }) => isInner(values!.name)),
     valueInfo: graph.valueInfo.filter(({ name }) => isInner(name) && !outputs.includes(name)),
   });
 }
@@ -88,7 +94,11 @@ export function namer(taken: Iterable<string> = []): (wish: string) => string {
   const counts = new Map([...taken].map((name) => [name, 0]));
   return (wish) => {
     let name = wish;
-    while (counts.has(name)) name = `${wish}_${counts.set(wish, counts.get(wish)! + 1).get(wish)}`;
+    while (counts.has(name)) {
+      const count = counts.get(wish)! + 1;
+      counts.set(wish, count);
+      name = `${wish}_${count}`;
+    }
     counts.set(name, 0);
     return name;
   };

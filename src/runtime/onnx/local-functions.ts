@@ -11,7 +11,8 @@ import {
 } from 'onnx-buf';
 import { exhausted, invalid, quote } from '../../protocol/errors.js';
 import { maximumNesting } from '../../protocol/limits.js';
-import { allNodes, allValueNames, namer, renameValues } from './graphs.js';
+import { getOrInsert } from '../maps.js';
+import { allNodes, allValueNames, namer, renameGraph, renameValues, subgraphsOf } from './graphs.js';
 import { changed, mapSubgraphs } from './messages.js';
 import { formAt, opsetsFor } from './opsets.js';
 import { nodeProto, opsetsOf, type Opsets } from './protos.js';
@@ -109,11 +110,10 @@ class Inliner {
       if (actual && names.has(formal)) copies.push(nodeProto('Identity', [names.get(formal)!], [actual]));
       else if (actual) names.set(formal, actual);
     }
-    const rename = (name: string): string =>
-      names.get(name) ?? names.set(name, this.#fresh(`${prefix}/${name}`)).get(name)!;
+    const rename = (name: string): string => getOrInsert(names, name, () => this.#fresh(`${prefix}/${name}`));
 
     const defaults = local.attributeProto.map((attribute) =>
-      attribute.g ? renameValues(nodeProto('', [], [], { attribute: [attribute] }), rename).attribute[0]! : attribute,
+      attribute.g ? changed(attribute, { g: renameGraph(attribute.g, rename) }) : attribute,
     );
     const given = new Map([...defaults, ...call.attribute].map((attribute) => [attribute.name, attribute]));
     const nodes = local.node.map((node) => {
@@ -131,10 +131,8 @@ class Inliner {
       if (!own.refAttrName) return own;
       const value = given.get(own.refAttrName);
       if (!value) return [];
-      this.#count(
-        allNodes([changed(node, { attribute: [value] })]).length - 1,
-        toBinary(AttributeProtoSchema, value).length,
-      );
+      const inner = subgraphsOf(changed(node, { attribute: [value] })).flatMap((graph) => allNodes(graph.node));
+      this.#count(inner.length, toBinary(AttributeProtoSchema, value).length);
       return changed(value, { name: own.name });
     });
     return changed(node, { attribute });

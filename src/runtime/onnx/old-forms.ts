@@ -1,13 +1,9 @@
 /** Each operator whose meaning or form changed after opset 7, and how to say the old one with the new. */
 import { create } from '@bufbuild/protobuf';
-import {
-  AttributeProto_AttributeType as AttributeType,
-  AttributeProtoSchema,
-  ValueInfoProtoSchema,
-  type AttributeProto,
-} from 'onnx-buf';
+import { AttributeProto_AttributeType as AttributeType, AttributeProtoSchema, type AttributeProto } from 'onnx-buf';
 import type { Draft } from './draft.js';
 import { changed } from './messages.js';
+import { untyped } from './protos.js';
 
 type Upgrade = (draft: Draft) => void;
 
@@ -122,13 +118,12 @@ const batchedScan: Upgrade = (draft) => {
   if (directions) draft.set({ scan_input_directions: directions.ints });
 
   const fresh = (names: readonly string[]) => names.map(() => draft.freshName());
-  const infos = (names: readonly string[]) => names.map((name) => create(ValueInfoProtoSchema, { name }));
   const [input, output] = [fresh(inputs), fresh(draft.node.output)];
   const inner = changed(draft.node, { name: `${draft.node.name}/${draft.freshName()}`, input, output });
   const g = changed(body.g, {
     node: [inner],
-    input: infos(input),
-    output: infos(output),
+    input: input.map(untyped),
+    output: output.map(untyped),
     initializer: [],
     valueInfo: [],
   });
@@ -155,6 +150,11 @@ const scaledActivation =
     const activation = draft.add(opType, [draft.add('Mul', [draft.input(0), setting(draft, 'beta', 1)])]);
     draft.become('Mul', [activation, setting(draft, 'alpha', 1)]);
   };
+
+const affine: Upgrade = (draft) => {
+  const scaled = draft.add('Mul', [draft.input(0), setting(draft, 'alpha', 1)]);
+  draft.become('Add', [scaled, setting(draft, 'beta', 0)]);
+};
 
 const imageScaler: Upgrade = (draft) => {
   const [x, biases] = [draft.input(0), draft.attribute('bias')?.floats ?? [0]];
@@ -214,12 +214,7 @@ const table: readonly (readonly [string, number, Upgrade])[] = [
   ['ai.onnx.ml.LabelEncoder', 2, labelEncoder],
 
   // ONNX withdrew these experiments, and ONNX Runtime still runs them in old models.
-  [
-    'Affine',
-    10,
-    (draft) =>
-      draft.become('Add', [draft.add('Mul', [draft.input(0), setting(draft, 'alpha', 1)]), setting(draft, 'beta', 0)]),
-  ],
+  ['Affine', 10, affine],
   ['Crop', 10, crop],
   ['DynamicSlice', 10, (draft) => (draft.node.opType = 'Slice')],
   ['ImageScaler', 10, imageScaler],

@@ -83,17 +83,19 @@ function lowestOpsetWith(elementTypes: readonly number[]): number {
 export function opsetsFor(nodes: readonly NodeProto[], elementTypes: readonly number[] = []): Map<string, number> {
   const all = allNodes(nodes);
   const opsets = new Map([['', Math.max(usualOpsets['']!, lowestOpsetWith(elementTypes))]]);
-  const newest = new Map<string, string>();
+  const raisedBy = new Map<string, string>();
   for (const node of all) {
     const { domain, opType } = node;
-    const [sofar, needed] = [opsets.get(domain) ?? usualOpsets[domain] ?? 1, lowestOpsetFor(node)];
-    opsets.set(domain, Math.max(sofar, needed));
-    if (needed > sofar) newest.set(domain, opType);
+    const soFar = opsets.get(domain) ?? usualOpsets[domain] ?? 1;
+    const needed = lowestOpsetFor(node);
+    opsets.set(domain, Math.max(soFar, needed));
+    if (needed > soFar) raisedBy.set(domain, opType);
   }
   for (const node of all) {
     const [opset, highest] = [opsets.get(node.domain)!, highestOpsetWithKernel(formsOf(node))];
     if (opset <= highest) continue;
-    const message = `${node.opType} runs only up to opset ${highest}, so it cannot share a function with ${newest.get(node.domain) ?? 'a weight'}, which needs opset ${opset}.`;
+    const culprit = raisedBy.get(node.domain) ?? 'a weight';
+    const message = `${node.opType} runs only up to opset ${highest}, so it cannot share a function with ${culprit}, which needs opset ${opset}.`;
     throw new EagerError('UNIMPLEMENTED', message, { reason: 'KERNEL_MISSING' });
   }
   return opsets;

@@ -30,12 +30,15 @@ export function inOrder(graph: GraphProto, isOutside: (name: string) => boolean 
 
 /** Depth first, on a stack of its own, since a chain of nodes may be longer than the call stack. */
 function sort(nodes: readonly NodeProto[], needsOf: (node: NodeProto) => NodeProto[]): NodeProto[] {
-  const [started, finished] = [new Set<NodeProto>(), new Set<NodeProto>()];
-  const stack = [{ node: undefined as NodeProto | undefined, needs: nodes.toReversed() }];
+  const started = new Set<NodeProto>();
+  const finished = new Set<NodeProto>();
+  // At the bottom is the graph itself, which needs every node.
+  const stack: { node?: NodeProto; needs: NodeProto[] }[] = [{ needs: nodes.toReversed() }];
   for (let top = stack.at(-1); top; top = stack.at(-1)) {
     const next = top.needs.pop();
     if (!next) {
-      if (stack.pop()!.node) finished.add(top.node!);
+      stack.pop();
+      if (top.node) finished.add(top.node);
     } else if (!started.has(next)) {
       started.add(next);
       stack.push({ node: next, needs: needsOf(next).reverse() });

@@ -2,12 +2,12 @@
 import { create, toBinary, type MessageInitShape } from '@bufbuild/protobuf';
 import {
   AttributeProto_AttributeType as AttributeType,
+  AttributeProtoSchema,
   ModelProtoSchema,
   NodeProtoSchema,
   TensorProtoSchema,
   ValueInfoProtoSchema,
   type AttributeProto,
-  type AttributeProtoSchema,
   type GraphProtoSchema,
   type ModelProto,
   type NodeProto,
@@ -22,7 +22,7 @@ import type { Attributes, AttributeValue, Node } from '../ops/graph.js';
 import { versionsOf, type AttributeKind } from '../ops/signatures.js';
 
 export type Opsets = ReadonlyMap<string, number>;
-export type GraphFields = MessageInitShape<typeof GraphProtoSchema>;
+type GraphFields = MessageInitShape<typeof GraphProtoSchema>;
 
 const utf8 = (text: unknown): Uint8Array<ArrayBuffer> => Buffer.from(text as string);
 const text = (bytes: Uint8Array): string => Buffer.from(bytes).toString();
@@ -93,6 +93,10 @@ export function tensorInfo(name: string, elemType: number, sizes: readonly Dimen
   });
 }
 
+export function untyped(name: string): ValueInfoProto {
+  return create(ValueInfoProtoSchema, { name });
+}
+
 export function portToProto({ name, dtype, shape }: Port): ValueInfoProto {
   return tensorInfo(name, onnxTypeNumbers[dtype], shape);
 }
@@ -131,7 +135,15 @@ export function nodeToProto({ op, opset, inputs, outputs, attributes }: Node): N
   return nodeProto(op, input!, output!, { domain: signature.domain, attribute });
 }
 
-export function attributeToProto(
+/** For a node in its operator's newest form. */
+export function attributesToProto(op: string, attributes: Attributes): AttributeProto[] {
+  const declared = versionsOf(op).at(-1)!.attributes;
+  return Object.entries(attributes).map(([name, value]) =>
+    create(AttributeProtoSchema, attributeToProto(name, declared[name]!.kind, value)),
+  );
+}
+
+function attributeToProto(
   name: string,
   kind: AttributeKind,
   value: AttributeValue,

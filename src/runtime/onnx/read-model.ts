@@ -14,7 +14,7 @@ import { inlineFunctions } from './local-functions.js';
 import { changed, mapSubgraphs } from './messages.js';
 import { checkOpsets } from './opsets.js';
 import { inOrder } from './order.js';
-import { attributesFromProto, attributeToProto, modelOf, nodeProto, portFromProto } from './protos.js';
+import { attributesFromProto, attributesToProto, modelOf, portFromProto } from './protos.js';
 import { completeWeights, growthFrom, type ReadExternal } from './weights.js';
 
 /** Before this version of the format, every weight had to be an input too. */
@@ -104,12 +104,12 @@ function checkNode({ opType, attribute }: NodeProto): void {
   if (precompiled.has(opType)) {
     throw new EagerError('UNIMPLEMENTED', `${opType} loads compiled code. Import the model that it was compiled from.`);
   }
-  const untyped = attribute.find(({ type, refAttrName }) => refAttrName || !(type in AttributeType && type));
+  const isKnown = (type: AttributeType) => type in AttributeType && type !== AttributeType.UNDEFINED;
+  const untyped = attribute.find(({ type, refAttrName }) => refAttrName || !isKnown(type));
   if (untyped) throw invalid(`its attribute ${quote(untyped.name)} has no value of a known kind.`);
 }
 
 function withLocale(node: NodeProto): NodeProto['attribute'] {
-  const locale = attributeToProto('locale', 'string', localeFor(attributesFromProto(node).locale));
-  return nodeProto('', [], [], { attribute: [...node.attribute.filter(({ name }) => name !== 'locale'), locale] })
-    .attribute;
+  const locale = localeFor(attributesFromProto(node).locale);
+  return [...node.attribute.filter(({ name }) => name !== 'locale'), ...attributesToProto(node.opType, { locale })];
 }

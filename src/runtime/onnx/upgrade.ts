@@ -1,11 +1,15 @@
 /** Rewrites nodes from any opset to their operators' newest forms, so that nodes from everywhere can share a graph. */
 import type { GraphProto, NodeProto } from 'onnx-buf';
 import { Draft } from './draft.js';
+import { allValueNames, namer } from './graphs.js';
 import { changed, mapSubgraphs } from './messages.js';
 import { oldForms } from './old-forms.js';
 import type { Opsets } from './protos.js';
 
-export { opsetsFor } from './opsets.js';
+export function upgraded(graph: GraphProto, opsets: Opsets): GraphProto {
+  const fresh = namer(allValueNames(graph));
+  return changed(graph, { node: graph.node.flatMap((node) => upgradeNode(node, opsets, () => fresh(node.opType))) });
+}
 
 /**
  * Nodes that mean together what `node` means at `opsets`, or the node itself if nothing has changed since. They make

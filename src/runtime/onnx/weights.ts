@@ -18,7 +18,7 @@ import { allNodes, subgraphsOf } from './graphs.js';
 import { tensorFromProto, tensorToProto } from './protos.js';
 
 /** Reads from a file that lies beside the model. */
-export type ReadExternal = (location: string, offset: number, length: number | undefined) => Promise<Uint8Array>;
+export type ReadExternal = (location: string, offset: number, length: number) => Promise<Uint8Array>;
 
 /** A count of the bytes that a model has grown to, which throws before one too many is allocated. */
 export type Grow = (bytes: number) => void;
@@ -41,7 +41,7 @@ function shapeOf(name: string, dims: readonly bigint[]): number[] {
 
 export function rawLengthOf({ name, dataType, dims }: TensorProto): number {
   const type = DataType[dataType] ?? '';
-  const bits = unspokenBits[type] ?? Number(/\d+/.exec(type));
+  const bits = unspokenBits[type] ?? Number(/\d+/.exec(type)?.[0]);
   if (!bits) throw invalid(`The tensor ${quote(name)} has an element type, ${type || dataType}, with no fixed width.`);
   return Math.ceil((elementCount(shapeOf(name, dims)) * bits) / 8);
 }
@@ -55,6 +55,7 @@ function checkRawLength(tensor: TensorProto, found: number): void {
 
 function checkValueCount(tensor: TensorProto): void {
   if (tensor.rawData.length > 0) return checkRawLength(tensor, tensor.rawData.length);
+  // These are called only for their checks.
   shapeOf(tensor.name, tensor.dims);
   tensorFromProto(tensor);
 }

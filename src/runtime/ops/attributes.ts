@@ -24,6 +24,7 @@ const scalarKinds = {
     read(value: unknown): Scalar | undefined {
       const integer = typeof value === 'boolean' ? Number(value) : readInteger(value);
       if (integer === undefined || integer < lowestInteger || integer > highestInteger) return undefined;
+      // Adding 0 makes 0 of -0.
       return Number.isSafeInteger(Number(integer)) ? Number(integer) + 0 : integer;
     },
   },

@@ -2,8 +2,10 @@
 import { isFloat } from '../../protocol/dtypes.js';
 import type { OperatorDescription } from '../../protocol/operators.js';
 import { rules } from '../autodiff/rules/index.js';
+import { getOrInsert } from '../maps.js';
 import {
   defaultOpset,
+  newestOf,
   operators,
   signatureOf,
   stopGradient,
@@ -17,11 +19,8 @@ const descriptions = new Map<Signature, OperatorDescription>();
 
 /** With no opset, a deprecated operator is described as it last was. */
 export function describeOperator(op: string, opset?: number): OperatorDescription {
-  const newest = versionsOf(op).findLast(({ deprecated }) => !deprecated)!;
-  const signature = opset === undefined ? newest : signatureOf(op, opset);
-  let description = descriptions.get(signature);
-  if (!description) descriptions.set(signature, (description = describe(signature)));
-  return description;
+  const signature = opset === undefined ? newestOf(versionsOf(op)) : signatureOf(op, opset);
+  return getOrInsert(descriptions, signature, () => describe(signature));
 }
 
 export function describeOperators(): { opset: number; ops: OperatorDescription[] } {

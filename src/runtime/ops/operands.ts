@@ -1,7 +1,7 @@
 /** Matches operands to an operator's inputs: arity, dtypes, and a dtype for each bare value. */
 import { dtypes, type Dtype } from '../../protocol/dtypes.js';
 import { invalid, within } from '../../protocol/errors.js';
-import type { HostTensor } from '../../protocol/tensor.js';
+import type { HostTensor, Shape } from '../../protocol/tensor.js';
 import { flatten, isNonFinite, tensorFromValues, type NonFinite } from '../../protocol/values.js';
 import { formatParameters, parameterAt, requiredCount, type Parameter, type Signature } from './signatures.js';
 import { wantsVector } from './traits.js';
@@ -36,6 +36,10 @@ export function tensorFromBare(bare: Bare, allowed: readonly Dtype[]): HostTenso
   return tensorFromValues('float32', flat);
 }
 
+export function int64Tensor(values: readonly (number | bigint)[], shape: Shape = [values.length]): HostTensor {
+  return { dtype: 'int64', shape, data: BigInt64Array.from(values, BigInt) };
+}
+
 function isText(value: unknown): boolean {
   return typeof value === 'string' && !isNonFinite(value);
 }
@@ -58,7 +62,8 @@ export function matchOperands<Tensor extends Typed>(
   const matches = new Map<string, { dtype: Dtype; position: number }>();
   const match = (position: number, operand: Tensor | HostTensor): void => {
     const { type } = parameterAt(signature.inputs, position)!;
-    const { dtype } = (operands[position] = operand);
+    const { dtype } = operand;
+    operands[position] = operand;
     const allowed = signature.types[type]!;
     const earlier = matches.get(type);
     if (!allowed.includes(dtype)) {
@@ -114,6 +119,7 @@ function checkArity({ inputs }: Signature, given: readonly unknown[], count: num
   }
 }
 
+/** What messages call the input at a position. */
 export function label({ inputs }: Signature, position: number): string {
   const { name, variadic } = parameterAt(inputs, position)!;
   return name === 'input' ? name : `input ${variadic ? position : name}`;

@@ -20,6 +20,7 @@ export function resolveOperation(
   wanted: readonly boolean[],
 ): Graph {
   const values = Object.values(attributes);
+  // A tensor would make too long a key.
   if (values.some((value) => typeof value === 'object' && 'data' in value)) {
     return buildGraph(signature, operands, attributes, wanted);
   }

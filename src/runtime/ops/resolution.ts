@@ -1,6 +1,7 @@
 /** Checks one use of an operator against its signature, once for all uses with the same dtypes, attributes and outputs. */
 import { dtypes, type Dtype } from '../../protocol/dtypes.js';
 import type { HostTensor } from '../../protocol/tensor.js';
+import { getOrInsert } from '../maps.js';
 import { readAttributes } from './attributes.js';
 import type { Attributes, Graph } from './graph.js';
 import { isBare, matchOperands, type Bare, type Typed } from './operands.js';
@@ -55,7 +56,7 @@ export function resolve(
   const resolution = newResolution(signature, operands, attributes, wanted);
   if (key === undefined || wanted.length > most.outputs) return resolution;
   if (++knownCount % most.resolutions === 0) known.clear();
-  known.set(signature, (known.get(signature) ?? new Map<number | string, Resolution>()).set(key, resolution));
+  getOrInsert(known, signature, () => new Map()).set(key, resolution);
   return resolution;
 }
 

@@ -4,9 +4,10 @@
  */
 import { LRUCache } from 'lru-cache';
 import { broadcastShape, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import { numberOf } from '../maps.js';
 import type { Graph, Node } from './graph.js';
-import { parameterAt, type Signature } from './signatures.js';
-import { broadcasting, dataDependent, isSizingInput, reductions, shapePreserving } from './traits.js';
+import type { Signature } from './signatures.js';
+import { broadcasting, dataDependent, isSizingPosition, reductions, shapePreserving } from './traits.js';
 
 export interface Known {
   readonly shape: Shape | undefined;
@@ -35,8 +36,6 @@ const shapeRules = new Map<string, ShapeRule>([
   ['MatMul', matrixProduct],
 ]);
 
-const graphNumbers = new WeakMap<Graph, number>();
-let graphCount = 0;
 const remembered = new LRUCache<string, readonly Shape[]>({
   maxSize: 2 ** 21,
   sizeCalculation: (shapes, key) => key.length + 64 * (1 + shapes.length),
@@ -53,22 +52,19 @@ export function predictShapes(signature: Signature, graph: Graph, inputs: Inputs
 
 export function rememberShapes(signature: Signature, graph: Graph, inputs: Inputs, outputs: readonly Known[]): void {
   const key = keyOf(signature, graph, inputs);
-  if (key !== undefined)
-    remembered.set(
-      key,
-      outputs.map(({ shape }) => shape!),
-    );
+  if (key === undefined) return;
+  const shapes = outputs.map(({ shape }) => shape!);
+  remembered.set(key, shapes);
 }
 
 /** Everything that the output shapes depend on, if all of it is known. */
-function keyOf({ name, inputs: parameters }: Signature, graph: Graph, inputs: Inputs): string | undefined {
-  if (dataDependent.has(name)) return undefined;
-  if (!graphNumbers.has(graph)) graphNumbers.set(graph, graphCount++);
-  let key = String(graphNumbers.get(graph));
+function keyOf(signature: Signature, graph: Graph, inputs: Inputs): string | undefined {
+  if (dataDependent.has(signature.name)) return undefined;
+  let key = String(numberOf(graph));
   for (const [position, input] of inputs.entries()) {
     if (!input) continue;
     key += ` ${input.shape!.join()}`;
-    if (!isSizingInput(name, parameterAt(parameters, position)!.name)) continue;
+    if (!isSizingPosition(signature, position)) continue;
     if (!input.constant) return undefined;
     key += `=${input.constant.data.join()}`;
   }

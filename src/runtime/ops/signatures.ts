@@ -71,11 +71,18 @@ export function versionsOf(op: string): readonly Signature[] {
   throw new EagerError('NOT_FOUND', message, { reason: 'OPERATOR_UNKNOWN' });
 }
 
+/** The last version that is not deprecated. */
+export function newestOf(versions: readonly Signature[]): Signature {
+  return versions.findLast(({ deprecated }) => !deprecated)!;
+}
+
 const defaultVersions = new Map<string, Signature>();
 
 export function signatureOf(op: string, opset = defaultOpset): Signature {
   if (opset !== defaultOpset) return versionAt(op, opset);
-  return defaultVersions.get(op) ?? defaultVersions.set(op, versionAt(op, opset)).get(op)!;
+  let signature = defaultVersions.get(op);
+  if (!signature) defaultVersions.set(op, (signature = versionAt(op, opset)));
+  return signature;
 }
 
 function versionAt(op: string, opset: number): Signature {
@@ -85,8 +92,7 @@ function versionAt(op: string, opset: number): Signature {
   const signature = versions.findLast(({ since, domain, deprecated }) => since <= opset && !(domain && deprecated));
   if (!signature) throw invalid(`${op} does not exist at opset ${opset}. It came with opset ${versions[0]!.since}.`);
   if (signature.deprecated) {
-    const working = versions.findLast(({ deprecated }) => !deprecated)!;
-    throw invalid(`${op} is deprecated at opset ${opset}. Ask for it with "opset": ${working.since}.`);
+    throw invalid(`${op} is deprecated at opset ${opset}. Ask for it with "opset": ${newestOf(versions).since}.`);
   }
   return signature;
 }

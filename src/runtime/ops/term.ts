@@ -165,7 +165,8 @@ export class Term {
   sumTo(shape: Sizes): Term {
     const own = this.shape;
     const extra = own.length - shape.length;
-    const [stretched, doubtful] = [range(extra), [] as number[]];
+    const stretched = range(extra);
+    const doubtful: number[] = [];
     for (const [axis, size] of shape.entries()) {
       if (isSame(size, own[extra + axis]!) || own[extra + axis] === 1) continue;
       if (size === 1) stretched.push(extra + axis);
@@ -207,6 +208,7 @@ export function op(
   return outputsOf(name, operands, attributes, {})[0]!;
 }
 
+/** As `op`, for several outputs or another opset. */
 export function outputsOf(
   name: string,
   operands: readonly (Operand | null | undefined)[],

@@ -1,5 +1,5 @@
 /** Facts about operators that ONNX's registry states only in prose. */
-import { operators, type Signature } from './signatures.js';
+import { operators, parameterAt, type Signature } from './signatures.js';
 
 const words = (text: string): string[] => text.trim().split(/\s+/);
 
@@ -16,6 +16,14 @@ export const shapePreserving = new Set(
   words(`Abs Cast Ceil Clip Cos Elu Erf Exp Floor Gelu Identity LeakyRelu Log LogSoftmax Neg Not Reciprocal Relu Round Selu
     Sigmoid Sign Sin Softmax Softplus Sqrt Tanh`),
 );
+
+/** Operators that change only the shape, so that their output can share their input's bytes. */
+export const reshaping = new Set(words('Flatten Reshape Squeeze Unsqueeze'));
+
+/** ScatterND's threads race on an index that is given twice. */
+export function racesOnThreads(op: string): boolean {
+  return op === 'ScatterND';
+}
 
 /** Operators for which the shape of an output depends on all the data. */
 export const dataDependent = new Set(words('Compress NonMaxSuppression NonZero StringNormalizer StringSplit Unique'));
@@ -39,6 +47,7 @@ const listInputs: Readonly<Record<string, readonly string[]>> = {
   Upsample: ['scales'],
 };
 
+/** Inputs that are one number, which decides the shape of an output. */
 const scalarSizingInputs: Readonly<Record<string, readonly string[]>> = {
   BlackmanWindow: ['size'],
   DFT: ['dft_length', 'axis'],
@@ -62,6 +71,7 @@ const perItemInputs: Readonly<Record<string, readonly string[]>> = {
   TensorScatter: ['write_indices'],
 };
 
+/** Whether a bare scalar for this input stands for a list of one. */
 export function wantsVector(op: string, input: string): boolean {
   return Boolean(listInputs[op]?.includes(input) ?? perItemInputs[op]?.includes(input));
 }
@@ -69,6 +79,10 @@ export function wantsVector(op: string, input: string): boolean {
 /** Whether an input's values, and not only its shape, decide the shape of an output. */
 export function isSizingInput(op: string, input: string): boolean {
   return Boolean((listInputs[op] ?? scalarSizingInputs[op])?.includes(input));
+}
+
+export function isSizingPosition({ name, inputs }: Signature, position: number): boolean {
+  return isSizingInput(name, parameterAt(inputs, position)!.name);
 }
 
 /** Whether a gradient rule needs an input's values in order to choose its ops. */

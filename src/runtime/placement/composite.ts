@@ -25,7 +25,10 @@ export class Composite extends Handle {
     const other = parts.find((part) => part.dtype !== dtype);
     if (other) throw invalid(`The components must have one dtype, not ${dtype} and ${other.dtype}.`);
     this.#place = place;
-    for (const part of parts) if (part.claim().state === 'pending') part.whenSettled(() => this.#update());
+    for (const part of parts) {
+      part.claim();
+      if (part.state === 'pending') part.whenSettled(() => this.#update());
+    }
     this.#update();
   }
 

@@ -37,11 +37,8 @@ export function plainFor(emitter: EagerEmitter, handle: Handle, wanted: Place | 
   if (!(handle instanceof Composite)) return handle;
   const { place, parts } = handle;
   if (place instanceof CustomDevice) {
-    return plainFor(
-      emitter,
-      rememberedOffTape(emitter, handle, place, () => place.copyOut(emitter, handle)),
-      wanted,
-    );
+    const copy = rememberedOffTape(emitter, handle, place, () => place.copyOut(emitter, handle));
+    return plainFor(emitter, copy, wanted);
   }
   const part = wanted && handle.partOn(wanted);
   if (part) return part;

@@ -32,7 +32,7 @@ import type { Target } from './placement.js';
 
 type Operand = Handle | HostTensor;
 
-const reductions = ['sum', 'mean', 'prod', 'min', 'max'];
+const allReductions = ['sum', 'mean', 'prod', 'min', 'max'];
 
 /** `names` are the operands', for errors. */
 export function dispatchOp(
@@ -43,8 +43,8 @@ export function dispatchOp(
 ): (Handle | null)[] {
   const { signature, attributes } = resolution;
   const reduction = signature === allReduce ? ((attributes.reduction ?? 'sum') as string) : undefined;
-  if (reduction !== undefined && !reductions.includes(reduction)) {
-    throw invalid(`"reduction" must be one of ${reductions.join(', ')}, not ${quote(reduction)}.`);
+  if (reduction !== undefined && !allReductions.includes(reduction)) {
+    throw invalid(`"reduction" must be one of ${allReductions.join(', ')}, not ${quote(reduction)}.`);
   }
   const target = emitter.context.trace ?? emitter.context.session.placement.choose(emitter.target, operands);
   if (!areAllOn(operands, target)) admitOperands(emitter, operands, target, signature, names);
@@ -201,7 +201,8 @@ function admit(
   target: Target,
   describe: (position: number) => string | undefined,
 ): void {
-  for (let position = 0; isCallers && !context.trace && position < operands.length; position++) {
+  if (!isCallers || context.trace) return;
+  for (let position = 0; position < operands.length; position++) {
     const operand = operands[position];
     const subject = operand instanceof Handle && operand.place !== target && describe(position);
     if (subject) context.session.placement.admit(operand, target, subject);

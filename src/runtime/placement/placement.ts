@@ -25,6 +25,7 @@ export class Placement {
   readonly default: Device;
   readonly isSoft: boolean;
   readonly #custom = new Set<CustomDevice>();
+  /** With `max`, each session would allocate room for all of them at once. */
   readonly #found = new LRUCache<string, Target>({ maxSize: 1024, sizeCalculation: () => 1 });
   /** The version of the cluster that those were found in. */
   #version = 0;
@@ -37,7 +38,9 @@ export class Placement {
     private readonly log: Logger,
   ) {
     this.isSoft = options.softPlacement ?? false;
-    this.default = this.cpu = physical[0];
+    this.cpu = physical[0];
+    // `find` starts from the default.
+    this.default = this.cpu;
     if (options.device != null) this.default = this.find(options.device) as Device;
   }
 
@@ -60,10 +63,12 @@ export class Placement {
     if (known) return known;
     const wanted = partsOf(name);
     const found = wanted && this.#firstFit(wanted);
-    if (found) this.#found.set(name, found);
-    const usable =
-      found ?? (wanted && this.isSoft ? this.#firstFit({ ...wanted, type: 'CPU', index: '0' }) : undefined);
-    if (usable) return usable;
+    if (found) {
+      this.#found.set(name, found);
+      return found;
+    }
+    const substitute = wanted && this.isSoft && this.#firstFit({ ...wanted, type: 'CPU', index: '0' });
+    if (substitute) return substitute;
 
     const names = [...this.physical, ...this.#custom, ...this.remote.devices()].map((device) => device.name);
     const problem = wanted ? `There is no device ${quote(name)}.` : `${quote(name)} is not a device name.`;
@@ -88,7 +93,8 @@ export class Placement {
 
   /** The device that was asked for; else a custom one among the inputs'; else an input's, a GPU first; else the default. */
   choose(requested: Target | undefined, operands: readonly unknown[]): Target {
-    let [custom, plain]: [CustomDevice | undefined, Device | undefined] = [undefined, undefined];
+    let custom: CustomDevice | undefined;
+    let plain: Device | undefined;
     for (const operand of operands) {
       if (!(operand instanceof Handle)) continue;
       const { place } = operand;
@@ -137,14 +143,8 @@ export class Placement {
     if (this.#custom.size >= maximumCustomDevices)
       throw exhausted(`A session may have ${maximumCustomDevices} custom devices.`);
 
-    const device = new CustomDevice(
-      name,
-      parts.type,
-      kind,
-      beneath.map((each) => this.find(each)),
-      create,
-      this.log,
-    );
+    const targets = beneath.map((each) => this.find(each));
+    const device = new CustomDevice(name, parts.type, kind, targets, create, this.log);
     this.#custom.add(device);
     const undo = (): void => {
       this.#found.clear();

@@ -2,8 +2,8 @@
 import { EagerError } from '../../protocol/errors.js';
 import type { Context } from '../commands/context.js';
 import { allOnServer, type Given } from '../commands/given.js';
+import { suits } from '../functions/call-shapes.js';
 import { GraphFunction } from '../functions/function.js';
-import { suits } from '../functions/invoke.js';
 import { Handle } from '../handle.js';
 import type { Target } from '../placement/placement.js';
 import type { ServedFunction } from './served-function.js';

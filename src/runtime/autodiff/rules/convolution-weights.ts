@@ -65,8 +65,8 @@ function byTaps(image: Term, values: Term, windows: Windows, group: number): Ter
   const last = windows.at(-1)!;
   // Dilated taps are not side by side, so the channels need an axis to themselves.
   if (depth > 1 && last.dilation > 1) {
-    const widened = byTaps(image.op('Unsqueeze', [-1]), values.op('Unsqueeze', [-1]), [...windows, unitAxis], group);
-    return widened.op('Squeeze', [-1]);
+    const gradient = byTaps(image.op('Unsqueeze', [-1]), values.op('Unsqueeze', [-1]), [...windows, unitAxis], group);
+    return gradient.op('Squeeze', [-1]);
   }
 
   const { size, kernel, stride, before } = last;

@@ -2,15 +2,11 @@ import { spellOut } from '../../ops/einsum.js';
 import { isFixed, type Sizes } from '../../ops/sizes.js';
 import { op, range, type Term } from '../../ops/term.js';
 import { rule, type Rules } from '../rule.js';
-import { positions } from './placing.js';
+import { onlyAlong, positions } from './placing.js';
 
 /** Clears what lies off the diagonal of the axes that share a label. */
 function onDiagonals(gradient: Term, labels: string, shape: Sizes): Term {
-  const along = (axis: number) =>
-    positions(
-      gradient,
-      shape.map((size, other) => (other === axis ? size : 1)),
-    );
+  const along = (axis: number) => positions(gradient, onlyAlong(shape, axis));
   return range(labels.length).reduce((kept, axis) => {
     const first = labels.indexOf(labels[axis]!);
     return first === axis ? kept : kept.where(along(axis).op('Equal', [along(first)]));

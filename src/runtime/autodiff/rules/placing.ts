@@ -10,6 +10,11 @@ export function positions(beside: Term, shape: Sizes): Term {
   return shape.length === 1 && isFixed(shape) ? flat : flat.reshape(shape);
 }
 
+/** This shape with 1 on every axis but one, so that it broadcasts along the others. */
+export function onlyAlong(shape: Sizes, axis: number): Sizes {
+  return shape.map((size, other) => (other === axis ? size : 1));
+}
+
 /** Moves the elements toward the end of an axis, or toward its start for a negative distance. */
 export function shifted(x: Term, axis: number, distance: number, fill = 0): Term {
   return x.op('Pad', [[distance, -distance], fill, [axis]]);
@@ -55,6 +60,6 @@ export function ungather(g: Term, indices: Term, axis: number, shape: Sizes): Te
     const rows = indices.cast('int64').reshape([count, 1]);
     return accumulate(updates, shape, (zeros, values) => scatterRows(zeros, rows, values, 'add'));
   }
-  const line = indices.reshape(gathered.map((size, at) => (at === axis ? size : 1)));
+  const line = indices.reshape(onlyAlong(gathered, axis));
   return ungatherElements(updates, shape.length === 1 ? line : line.expand(gathered), axis, shape);
 }

@@ -70,12 +70,12 @@ function gruStep({ attributes, recurrence, recurrenceBias, activations: [f, g], 
 }
 
 function lstmStep({ attributes, recurrence, peepholes, activations: [f, g, h], clip }: Layer): Step {
-  const peeps = peepholes && split(peepholes, 3);
+  const peepholeWeights = peepholes && split(peepholes, 3);
   return (input, hidden, memory) => {
     // ONNX orders them input, output, forget and cell.
     const sums = split(linear(hidden, recurrence, input), 4, 1);
     const gate = (index: number, seen: Term) =>
-      f(clip(peeps ? sums[index]!.add(peeps[index]!.mul(seen)) : sums[index]!));
+      f(clip(peepholeWeights ? sums[index]!.add(peepholeWeights[index]!.mul(seen)) : sums[index]!));
     const admit = gate(0, memory);
     const retain = attributes.input_forget ? admit.subFrom(1) : gate(2, memory);
     const next = retain.mul(memory).add(admit.mul(g(clip(sums[3]!))));

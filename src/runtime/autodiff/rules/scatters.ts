@@ -1,7 +1,7 @@
 import { fixed } from '../../ops/sizes.js';
 import { outputsOf, type Term } from '../../ops/term.js';
 import { rule, zeros, type Gradients, type Rule, type Rules } from '../rule.js';
-import { positions, shifted } from './placing.js';
+import { onlyAlong, positions, shifted } from './placing.js';
 import { widened } from './widened.js';
 
 /** A scatter at fixed indices, and the gather that reads the same places. */
@@ -93,12 +93,12 @@ export const scatterRules: Rules = {
     ({ g, inputs: [, update], optional: [, , starts], attributes }) => {
       if (update.size === 0) return [() => g, zeros(update)];
       const axis = update.axis(attributes.axis);
-      const along = (kept: number) => update.shape.map((size, at) => (at === kept ? size : 1));
       return [
         () => g.op('TensorScatter', [update.filled(0), starts], attributes),
         () => {
-          const offsets = positions(g, along(axis));
-          const written = starts ? starts.reshape(along(0)).add(offsets).op('Mod', [g.shape[axis]]) : offsets;
+          const offsets = positions(g, onlyAlong(update.shape, axis));
+          const firsts = starts?.reshape(onlyAlong(update.shape, 0));
+          const written = firsts ? firsts.add(offsets).op('Mod', [g.shape[axis]]) : offsets;
           return g.op('GatherElements', [written.expand(update.shape)], { axis });
         },
       ];

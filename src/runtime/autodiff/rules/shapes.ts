@@ -6,7 +6,9 @@ import { positions, ungather } from './placing.js';
 const reshaping = rule('nothing', ({ g, inputs: [x] }) => [() => g.reshape(x.shape)]);
 
 function unslice(g: Term, x: Term, starts: Sizes, axes = range(starts.length), steps: number[] = []): Term {
-  const [shape, before, after] = [[...g.shape], x.shape.map((): Size => 0), x.shape.map((): Size => 0)];
+  const shape = [...g.shape];
+  const before = x.shape.map((): Size => 0);
+  const after = [...before];
   let gradient = g;
   for (const [position, start] of starts.entries()) {
     const [axis, step] = [x.axis(axes[position]!), steps[position] ?? 1];
@@ -28,7 +30,8 @@ function unslice(g: Term, x: Term, starts: Sizes, axes = range(starts.length), s
 function unpad(g: Term, x: Term, mode: string, pads: Sizes, axes = range(x.rank)): Term {
   let [gradient, shape] = [g, g.shape];
   for (const [position, given] of axes.entries()) {
-    const [axis, ends] = [x.axis(given), [pads[position]!, pads[position + axes.length]!]];
+    const axis = x.axis(given);
+    const ends = [pads[position]!, pads[position + axes.length]!];
     if (!ends.some(Boolean)) continue;
     shape = shape.with(axis, x.shape[axis]!);
     gradient = ungather(gradient, positions(g, [shape[axis]!]).op('Pad', [ends], { mode }), axis, shape);

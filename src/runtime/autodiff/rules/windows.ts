@@ -51,7 +51,9 @@ export function padsItself(autoPad: string | undefined): boolean {
 export function windowsOf(sizes: Sizes, counts: Sizes, kernels: Sizes, attributes: WindowAttributes): Windows {
   const { auto_pad, dilations, pads, strides } = attributes;
   return sizes.map((size, axis) => {
-    const [kernel, stride, dilation] = [kernels[axis]!, Number(strides?.[axis] ?? 1), Number(dilations?.[axis] ?? 1)];
+    const kernel = kernels[axis]!;
+    const stride = Number(strides?.[axis] ?? 1);
+    const dilation = Number(dilations?.[axis] ?? 1);
     // ONNX Runtime leaves the dilation out of this, and lets it be negative.
     const lastStart = times(minus(over(plus(size, stride - 1), stride), 1), stride);
     const total = minus(plus(lastStart, kernel), size);

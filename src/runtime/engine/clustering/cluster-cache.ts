@@ -2,9 +2,10 @@
 import type Denque from 'denque';
 import { LRUCache } from 'lru-cache';
 import { maximumClusterSize } from '../../../protocol/limits.js';
+import { kernelBytes } from '../costs.js';
 import { totalSize } from '../gpu-tensor.js';
 import type { Gpu } from '../gpu.js';
-import { costs, cudaKernelCost, type EngineSettings } from '../programs.js';
+import type { EngineSettings } from '../programs.js';
 import type { QueuedStep } from '../queued-step.js';
 import { Cluster } from './cluster.js';
 import { rehearse, type Plan } from './rehearsal.js';
@@ -15,6 +16,8 @@ const price = { model: 500, node: 60, saved: 12 };
 const bytes = { candidates: 8 * 2 ** 20, clusters: 32 * 2 ** 20, member: 256, node: 4096 };
 /** A cluster that fails more often than not only doubles the work. */
 const worstRecord = -2;
+/** The verdict on a stretch that is neither to be cut shorter nor to be tried again. */
+const barred = Infinity;
 
 interface Candidate {
   rounds: number;
@@ -60,19 +63,20 @@ export class ClusterCache {
   }
 
   async compile({ stretch: { key }, cluster }: Match): Promise<void> {
-    // Until it has compiled, it is barred.
-    this.#judge(key, Infinity);
+    // This stands if compiling fails.
+    this.#judge(key, barred);
     await cluster.compile(this.gpu);
     this.#candidates.delete(key);
-    const base = this.gpu?.settings.provider === 'cuda' ? cudaKernelCost : costs.kernel;
-    const own = cluster.nodeCount * bytes.node + (cluster.threads - 1) * costs.thread + 2 * sizeOfPlan(cluster.plan);
-    this.#clusters.set(key, cluster, { size: Math.min(base + own + key.length, bytes.clusters) });
+    const compiled = kernelBytes(this.gpu, cluster.threads) + cluster.nodeCount * bytes.node;
+    const size = compiled + 2 * sizeOfPlan(cluster.plan) + key.length;
+    this.#clusters.set(key, cluster, { size: Math.min(size, bytes.clusters) });
   }
 
   failed({ stretch: { key }, cluster }: Match): void {
-    if (--cluster.record > worstRecord) return;
+    cluster.record--;
+    if (cluster.record > worstRecord) return;
     this.#clusters.delete(key);
-    this.#judge(key, Infinity);
+    this.#judge(key, barred);
   }
 
   /** A compiled graph keeps the threads that it was made with. */
@@ -84,7 +88,8 @@ export class ClusterCache {
   #count(stretch: Stretch, foldsConstants: boolean): Candidate['verdict'] {
     const { key, members } = stretch;
     const candidate = this.#candidates.get(key) ?? this.#judge(key, undefined);
-    const isDue = ++candidate.rounds * members.length * price.saved >= price.model + members.length * price.node;
+    candidate.rounds++;
+    const isDue = candidate.rounds * members.length * price.saved >= price.model + members.length * price.node;
     if (isDue && candidate.verdict === undefined)
       rehearse(stretch, foldsConstants, (verdict) => this.#judge(key, verdict));
     return candidate.verdict;

@@ -2,6 +2,7 @@
 import type { HostTensor } from '../../../protocol/tensor.js';
 import type { Graph, Node, Value } from '../../ops/graph.js';
 import { defaultOpset } from '../../ops/signatures.js';
+import { racesOnThreads } from '../../ops/traits.js';
 import { atLowestOpset, checkTrusted } from '../gpu-ops.js';
 import type { Gpu } from '../gpu.js';
 import { encodeModel, type Declaration } from '../model.js';
@@ -39,8 +40,9 @@ export class Cluster {
     threads: number,
   ) {
     const { members, facts, wanted, constants } = plan;
-    const origins = (this.#origins = facts.map((_, slot) => slot));
-    const [inputs, made] = [new Map<number, Value>(), new Map<number, Value>()];
+    const origins = facts.map((_, slot) => slot);
+    const inputs = new Map<number, Value>();
+    const made = new Map<number, Value>();
     const nodes: Node[] = [];
     const casted = new Set<string>();
     for (const member of members.filter(({ firstOutput }) => !constants.has(firstOutput))) {
@@ -50,25 +52,31 @@ export class Cluster {
         origins[member.firstOutput] = taken[0]!;
         continue;
       }
-      taken.forEach((slot, at) => made.has(slot) || inputs.set(slot, valueIn(slot, graph.inputs[at]!)));
-      graph.outputs.forEach((output, at) =>
-        made.set(member.firstOutput + at, valueIn(member.firstOutput + at, output)),
-      );
+      for (const [position, slot] of taken.entries()) {
+        if (!made.has(slot)) inputs.set(slot, valueIn(slot, graph.inputs[position]!));
+      }
+      for (const [position, output] of graph.outputs.entries()) {
+        const slot = member.firstOutput + position;
+        made.set(slot, valueIn(slot, output));
+      }
       const own = nodesOf({ ...member, inputs: taken });
       nodes.push(...own.flatMap((node) => apartFromCasts(node, casted)));
       for (const node of own) if (isCast(node)) casted.add(node.outputs[0]!.name);
     }
 
+    this.#origins = origins;
     this.#fed = [...inputs.keys()].filter((slot) => !constants.has(slot));
     this.#fetched = [...new Set(origins.filter((origin, slot) => wanted[slot] && made.has(origin)))];
     this.#declarations = [...inputs.keys()].map((slot) => constants.get(slot) ?? facts[slot]!.shape);
     const outputs = this.#fetched.map((slot) => made.get(slot)!);
-    if (outputs.length === 0) outputs.push(nodes[nodes.push(nothing) - 1]!.outputs[0]!);
+    if (outputs.length === 0) {
+      nodes.push(nothing);
+      outputs.push(nothing.outputs[0]!);
+    }
     this.#graph = { inputs: [...inputs.values()], nodes, outputs };
     this.nodeCount = nodes.length;
     this.foldedCount = members.filter(({ firstOutput }) => constants.has(firstOutput)).length;
-    // ScatterND's threads would race on an index that is given twice.
-    this.threads = plan.isThreaded && !nodes.some(({ op }) => op === 'ScatterND') ? threads : 1;
+    this.threads = plan.isThreaded && !nodes.some(({ op }) => racesOnThreads(op)) ? threads : 1;
   }
 
   async compile(gpu: Gpu | undefined): Promise<void> {

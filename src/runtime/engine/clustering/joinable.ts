@@ -1,8 +1,8 @@
 /** Which ops can join a cluster. Their shapes must follow from their inputs' shapes, and from a few pinned values. */
 import { guardReadsValues } from '../../ops/guards.js';
 import { lower } from '../../ops/lowering/lower.js';
-import { defaultOpset, parameterAt, signatureOf } from '../../ops/signatures.js';
-import { dataDependent, isSizingInput } from '../../ops/traits.js';
+import { defaultOpset, signatureOf } from '../../ops/signatures.js';
+import { dataDependent, isSizingPosition } from '../../ops/traits.js';
 import { takesIndices } from '../gpu-ops.js';
 import type { Program } from '../programs.js';
 
@@ -30,8 +30,8 @@ function canJoin({ graph, lowered }: Program, isOnGpu: boolean): boolean {
 
 function pinnedInputs({ graph }: Program): boolean[] {
   const { op, opset, inputs } = graph.nodes[0]!;
-  const parameters = signatureOf(op, opset).inputs;
+  const signature = signatureOf(op, opset);
   return inputs.flatMap((input, position) =>
-    input ? isSizingInput(op, parameterAt(parameters, position)!.name) || (position > 0 && guardReadsValues(op)) : [],
+    input ? isSizingPosition(signature, position) || (position > 0 && guardReadsValues(op)) : [],
   );
 }

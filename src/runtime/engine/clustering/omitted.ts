@@ -43,14 +43,17 @@ export class Omitted {
 
   /** The stretch that must be computed for one of these tensors. */
   makerOf(ids: readonly number[]): Stretch | undefined {
-    if (this.#makers.size > 0) for (const id of ids) if (this.#makers.has(id)) return this.#makers.get(id);
+    if (this.#makers.size === 0) return undefined;
+    for (const id of ids) if (this.#makers.has(id)) return this.#makers.get(id);
     return undefined;
   }
 
-  get overdue(): Stretch | undefined {
-    for (const [stretch, { due }] of this.#debts) return due < performance.now() ? stretch : undefined;
+  /** The oldest stretch, if its grace is over. The timer stops once there is none at all. */
+  findOverdue(): Stretch | undefined {
+    for (const [oldest, { due }] of this.#debts) return due < performance.now() ? oldest : undefined;
     clearInterval(this.#timer);
-    return (this.#timer = undefined);
+    this.#timer = undefined;
+    return undefined;
   }
 
   async recover(stretch: Stretch): Promise<void> {

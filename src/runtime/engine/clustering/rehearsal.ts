@@ -1,7 +1,8 @@
 /** Watches a stretch run op by op. Its guards and size checks then hold for every stretch with the same key. */
 import { copyOf, elementCount, type HostTensor } from '../../../protocol/tensor.js';
+import { reshaping } from '../../ops/traits.js';
+import { threadedElements } from '../costs.js';
 import { sizeOf } from '../gpu-tensor.js';
-import { threadedElements } from '../programs.js';
 import type { TensorFacts } from '../wire.js';
 import type { Member, Stretch } from './stretch.js';
 
@@ -10,7 +11,6 @@ import type { Member, Stretch } from './stretch.js';
  * joining one. A constant is copied into the model. A view is an output that an op alone makes with no copy.
  */
 const most = { milliseconds: 25, bytes: 64 * 2 ** 20, constantBytes: 16 * 1024, viewBytes: 2 ** 20 };
-const views = new Set(['Flatten', 'Reshape', 'Squeeze', 'Unsqueeze']);
 
 /** What a stretch's key stands for, with none of its tensors but the constants. */
 export interface Plan {
@@ -29,7 +29,8 @@ export function rehearse(stretch: Stretch, foldsConstants: boolean, done: (resul
   const { members, values } = stretch;
   const facts = values.map((value) => value && { shape: value.shape, byteLength: sizeOf(value) }) as TensorFacts[];
   const wanted = values.map((value, slot) => !value && stretch.isWanted(slot));
-  const constants = new Map([...(foldsConstants ? stretch.pinned : [])].map((slot) => [slot, copyOf(values[slot]!)]));
+  const constants = new Map<number, HostTensor>();
+  if (foldsConstants) for (const slot of stretch.pinned) constants.set(slot, copyOf(values[slot]!));
   const plan = { members, facts, wanted, constants, isThreaded: false, milliseconds: 0, bytes: 0 };
   const usage = process.cpuUsage();
   let isOver = false;
@@ -50,7 +51,7 @@ export function rehearse(stretch: Stretch, foldsConstants: boolean, done: (resul
       if (foldsConstants && isConstant && outputs.every((output) => sizeOf(output) <= most.constantBytes)) {
         for (const [position, output] of outputs.entries()) constants.set(firstOutput + position, copyOf(output));
       }
-      const isLargeView = views.has(op) && wanted[firstOutput] && bytes > most.viewBytes;
+      const isLargeView = reshaping.has(op) && wanted[firstOutput] && bytes > most.viewBytes;
       // The verdict lasts, so time that the machine gave to other processes must not decide it.
       const isSlow = plan.milliseconds > most.milliseconds && cpuMillisecondsSince(usage) > most.milliseconds;
       // Alone, an op on an empty tensor may be mended, or may skip its kernel.

@@ -49,8 +49,9 @@ export class Stretch {
     private readonly surroundings: Surroundings,
   ) {
     const { message, mode } = queue.peekFront()!;
-    for (let step; this.members.length < mostMembers && (step = queue.peekAt(this.steps.length));) {
-      if (step.message !== message || step.mode !== mode || !this.#add(step)) break;
+    while (this.members.length < mostMembers) {
+      const step = queue.peekAt(this.steps.length);
+      if (step?.message !== message || step.mode !== mode || !this.#add(step)) break;
       this.steps.push(step);
     }
     const form = this.#form;
@@ -59,6 +60,7 @@ export class Stretch {
     this.key = form.join();
   }
 
+  /** The tensor that one of its steps puts. */
   given(id: number): HostTensor {
     return this.#outside(id)!;
   }
@@ -77,6 +79,7 @@ export class Stretch {
     if (!pins || !this.#admits(request, program, pins)) return false;
 
     const inputs = request.inputs.map((id) => this.#slots.get(id) ?? this.#addInput(id, this.#outside(id)!));
+    // In the key, a program's number is negative, to tell it from a slot.
     this.#form.push(-1 - program.number);
     for (let position = 0; position < inputs.length; position++) {
       const slot = inputs[position]!;

@@ -19,7 +19,7 @@ export interface Kernel {
 
 const families = generated as Readonly<Record<string, readonly KernelFamily[] | undefined>>;
 
-const significandBits = { float16: 11, float32: 24, float64: 53 };
+export const significandBits = { float16: 11, float32: 24, float64: 53 };
 
 const narrowestFirst: readonly Dtype[] = [
   ...(['uint8', 'int8', 'uint16', 'int16', 'uint32', 'int32', 'uint64', 'int64'] as const),

@@ -2,8 +2,9 @@
  * Random operators as pure functions of a key. ONNX Runtime's own keep their state in the compiled kernel, so they
  * repeat themselves across kernels and engines, and start over whenever the cache drops one.
  */
-import type { Dtype } from '../../../protocol/dtypes.js';
+import type { Dtype, FloatDtype } from '../../../protocol/dtypes.js';
 import type { Node, Value } from '../graph.js';
+import { significandBits } from './kernels.js';
 import type { Builder, Rewrite } from './rewrite.js';
 
 const increment = 0x9e3779b97f4a7c15n;
@@ -16,15 +17,15 @@ function randomBits({ op, cast, constant }: Builder, key: Value, shape: Value): 
   const fold = (bits: Value, by: number) =>
     op('BitwiseXor', [bits, op('BitShift', [bits, by], { direction: 'RIGHT' })]);
   const state = op('Add', [op('Mul', [cast(counters, 'uint64'), constant(increment, 'uint64')]), key]);
-  return fold(op('Mul', [fold(op('Mul', [fold(state, 30), multipliers[0]]), 27), multipliers[1]]), 31);
+  const mixedOnce = op('Mul', [fold(state, 30), multipliers[0]]);
+  const mixedTwice = op('Mul', [fold(mixedOnce, 27), multipliers[1]]);
+  return fold(mixedTwice, 31);
 }
-
-const significandBits: Partial<Record<Dtype, number>> = { float16: 11, float32: 24, float64: 53 };
 
 /** Uniform on [0, 1), in steps that `dtype` holds exactly, so that none rounds up to 1. */
 function uniform(builder: Builder, key: Value, shape: Value, dtype: Dtype): Value {
   const { op, cast } = builder;
-  const bits = significandBits[dtype]!;
+  const bits = significandBits[dtype as FloatDtype];
   const top = op('BitShift', [randomBits(builder, key, shape), 64 - bits], { direction: 'RIGHT' });
   return op('Mul', [cast(top, workingDtype(dtype)), 2 ** -bits]);
 }
@@ -32,11 +33,11 @@ function uniform(builder: Builder, key: Value, shape: Value, dtype: Dtype): Valu
 /** The Box-Muller transform. */
 function normal(builder: Builder, key: Value, shape: Value, dtype: Dtype): Value {
   const { op } = builder;
-  const [first, second] = [key, op('BitwiseNot', [key])].map((from) =>
-    uniform(builder, from, shape, workingDtype(dtype)),
-  );
-  const radius = op('Sqrt', [op('Mul', [op('Log', [op('Sub', [1, first!])]), -2])]);
-  return op('Mul', [radius, op('Sin', [op('Mul', [second!, 2 * Math.PI])])]);
+  const otherKey = op('BitwiseNot', [key]);
+  const first = uniform(builder, key, shape, workingDtype(dtype));
+  const second = uniform(builder, otherKey, shape, workingDtype(dtype));
+  const radius = op('Sqrt', [op('Mul', [op('Log', [op('Sub', [1, first])]), -2])]);
+  return op('Mul', [radius, op('Sin', [op('Mul', [second, 2 * Math.PI])])]);
 }
 
 function workingDtype(dtype: Dtype): Dtype {
