@@ -1,5 +1,6 @@
 /** What a convolution's backward pass costs beside its forward pass, on the layers of ResNet. */
 import assert from 'node:assert/strict';
+import { requester } from '../scripts/request.js';
 
 const batch = 16;
 const rounds = 7;
@@ -20,13 +21,6 @@ const layers = [
 const op = (name, inputs, output, attrs) => ({ type: 'op', op: name, inputs, outputs: [output], attrs });
 const release = (...names) => ({ type: 'release', names });
 const median = (values) => values.toSorted((first, second) => first - second)[values.length >> 1];
-
-async function request(method, url, body) {
-  const response = await fetch(url, { method, body: JSON.stringify(body) });
-  const text = await response.text();
-  if (!response.ok) throw new Error(`${method} ${url} failed: ${text}`);
-  return text && JSON.parse(text);
-}
 
 /** A convolution is linear in each input, so ⟨g, y⟩ = ⟨dx, x⟩ = ⟨dw, w⟩. */
 async function checkIdentity(run, name) {
@@ -93,15 +87,16 @@ async function measureLayer(run, { name, channels, filters = channels, size, ker
 
 /** Gives `{ name, forwardSeconds, backwardSeconds }` for each layer. Backward is for both the input and the weight. */
 export async function measureConvolutions(url) {
+  const request = requester(url);
   const measurements = [];
   for (const layer of layers) {
-    const { id } = await request('POST', `${url}/v1/sessions`, {});
-    const session = `${url}/v1/sessions/${id}`;
-    const run = async (...commands) => (await request('POST', `${session}/commands`, { commands })).results;
+    const { id } = await request('/v1/sessions', {});
+    const session = `/v1/sessions/${id}`;
+    const run = async (...commands) => (await request(`${session}/commands`, { commands })).results;
     try {
       measurements.push(await measureLayer(run, layer));
     } finally {
-      await request('DELETE', session);
+      await request(session, undefined, 'DELETE');
     }
   }
   return measurements;

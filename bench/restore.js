@@ -4,6 +4,7 @@ import { mkdtemp, rm, stat } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { requester } from '../scripts/request.js';
 import { median } from './compare.js';
 import { memoryOf, startProgram, withServer } from './processes.js';
 
@@ -71,13 +72,9 @@ async function check(run, names, length) {
 }
 
 async function open(url) {
-  const post = async (path, body) => (await fetch(url + path, { method: 'POST', body: JSON.stringify(body) })).json();
+  const post = requester(url);
   const { id } = await post('/v1/sessions', {});
-  return async (...commands) => {
-    const { results, error } = await post(`/v1/sessions/${id}/commands`, { commands });
-    assert.equal(error, undefined);
-    return results;
-  };
+  return async (...commands) => (await post(`/v1/sessions/${id}/commands`, { commands })).results;
 }
 
 async function secondsToRead(path) {

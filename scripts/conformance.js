@@ -1,13 +1,13 @@
 /** Sends each case in a folder of ONNX's operator tests through the service, and checks the answers. */
 import { Option } from 'commander';
 import { isFloat } from '../dist/protocol/dtypes.js';
-import { stringifyJson } from '../dist/protocol/json-output.js';
 import { decodeTensor, encodeTensor } from '../dist/protocol/tensor-json.js';
 import { formatShape, sameShape } from '../dist/protocol/tensor.js';
 import { elementsOf } from '../dist/protocol/values.js';
 import { clusteredOps, padding, runRepeatedly } from './clustered.js';
 import { gpuOption, startGpuServer } from './gpu-server.js';
 import { caseCommand, readCase, readModelCase, selectedCases } from './onnx-cases.js';
+import { Refusal, requester } from './request.js';
 import { startServer } from './server-process.js';
 
 const modes = {
@@ -50,20 +50,6 @@ function difference(actual, expected) {
       Math.abs(value - right) <= absoluteTolerance + relativeTolerance * Math.abs(right));
   const index = found.findIndex((value, position) => !isClose(value, wanted[position]));
   return index < 0 ? undefined : `element ${index} is ${found[index]}, not ${wanted[index]}`;
-}
-
-/** The service's own error, which fails one case. Any other ends the run. */
-class Refusal extends Error {}
-
-async function post(path, body, method = 'POST') {
-  const response = await fetch(`${options.url ?? server.url}${path}`, {
-    method,
-    headers: process.env.EAGERD_TOKEN ? { authorization: `Bearer ${process.env.EAGERD_TOKEN}` } : {},
-    body: body && stringifyJson(body),
-  });
-  const reply = response.status === 204 ? {} : await response.json();
-  if (reply.error) throw new Refusal(`${reply.error.code}: ${reply.error.message}`);
-  return reply;
 }
 
 async function lastResult(...commands) {
@@ -139,7 +125,7 @@ async function check(testCase, places) {
       if (error instanceof Refusal) return error;
       throw error;
     });
-    if (reply instanceof Refusal) return reply.message;
+    if (reply instanceof Refusal) return `${reply.code}: ${reply.message}`;
     for (const [position, expected] of [...dataSet.outputs.values()].entries()) {
       if (expected) places.add(reply.outputs[position].device);
       const problem = expected && difference(decodeTensor(reply.outputs[position]), expected);
@@ -152,6 +138,7 @@ async function check(testCase, places) {
 const mode = options.clustered ? { read: readCase, run: runClustered } : modes[options.mode];
 const start = () => (options.gpu ? startGpuServer(options.gpu) : startServer([], { keepLogs: false }));
 const server = options.url ? undefined : await start();
+const post = requester(options.url ?? server.url, process.env.EAGERD_TOKEN);
 // Soft placement would take a device that does not exist for the CPU, so this asks without it.
 const put = { type: 'put', name: 'probe', value: 0, device: options.device };
 const [{ device }] = (await post('/v1/run', { commands: [put] }).catch(({ message }) => program.error(message)))

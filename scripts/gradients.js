@@ -1,13 +1,12 @@
 /** Checks the gradient of each float case in a folder of ONNX's operator tests against central differences, or in traces. */
 import { Option } from 'commander';
 import { isFloat } from '../dist/protocol/dtypes.js';
-import { stringifyJson } from '../dist/protocol/json-output.js';
 import { decodeTensor } from '../dist/protocol/tensor-json.js';
 import { elementsOf } from '../dist/protocol/values.js';
 import { checkGradients, checkTracedGradients } from '../test/gradient-check.js';
-import { send } from '../test/http.js';
 import { clusteredOps, runRepeatedly } from './clustered.js';
 import { caseCommand, readCase, selectedCases } from './onnx-cases.js';
+import { requester } from './request.js';
 import { startServer } from './server-process.js';
 
 const program = caseCommand('npm run gradients --')
@@ -33,18 +32,11 @@ const settings = {
   Upsample: () => [1],
 };
 
-async function post(path, body, method = 'POST') {
-  const { bytes } = await send(server.url + path, { method, body: body && stringifyJson(body) });
-  const reply = bytes.length > 0 ? JSON.parse(bytes) : {};
-  if (reply.error) throw Object.assign(new Error(reply.error.message), reply.error);
-  return reply;
-}
-
 const tally = { cases: new Set(), clusteredOps: 0, singleOps: 0 };
 
 async function computeClustered(caseName, { inputs, commands, outputs }) {
   const setup = Object.entries(inputs).map(([name, value]) => ({ type: 'put', name, value }));
-  const { tensors, profile } = await runRepeatedly(post, { setup, commands, outputs, rounds: 30 });
+  const { tensors, profile } = await runRepeatedly(requester(server.url), { setup, commands, outputs, rounds: 30 });
   if (clusteredOps(profile).length > 0) tally.cases.add(caseName);
   tally.clusteredOps += profile.otherData.clusteredOps;
   tally.singleOps += profile.otherData.singleOps;

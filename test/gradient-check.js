@@ -1,9 +1,8 @@
 /** Checks an operator's gradients against central differences, and traced ones against those, through a running server. */
 import { isFloat } from '../dist/protocol/dtypes.js';
-import { stringifyJson } from '../dist/protocol/json-output.js';
 import { parameterAt, signatureOf } from '../dist/runtime/ops/signatures.js';
 import { isSizingInput } from '../dist/runtime/ops/traits.js';
-import { send } from './http.js';
+import { requester } from '../scripts/request.js';
 
 const precisions = {
   float16: { step: 2 ** -3, noise: 2 ** -10, tolerance: 2e-2, round: Math.fround },
@@ -30,10 +29,7 @@ export function randomSource(seed) {
 }
 
 async function run(url, commands) {
-  const { bytes } = await send(`${url}/v1/run`, { method: 'POST', body: stringifyJson({ commands }) });
-  const { error, results } = JSON.parse(bytes);
-  if (error) throw Object.assign(new Error(error.message), error);
-  return results;
+  return (await requester(url)('/v1/run', { commands })).results;
 }
 
 const isFloatTensor = (operand) => Boolean(operand?.dtype) && isFloat(operand.dtype);

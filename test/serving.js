@@ -1,4 +1,4 @@
-import { model, node, weight } from './models.js';
+import { call, model, node, weight } from './models.js';
 
 export const rows = (dtype = 'float32') => [dtype, 'n', 'width'];
 
@@ -34,3 +34,6 @@ export function servingOf(server) {
       infer(name, { inputs: [input('x', [[1]])] }).then(({ error, outputs }) => error ?? outputs[0].data[0]),
   };
 }
+
+/** A command that fetches the factor of a `scaler`. */
+export const callScaler = (name, rest) => call(name, [[[1]]], { fetch: true, ...rest });

@@ -6,6 +6,7 @@ import type { Placement } from './generated/operators.js';
 import type { Layout } from './layout.js';
 import { OperandWriter, type Operand } from './operands.js';
 import { WithOperators, type OpOptions } from './operator-methods.js';
+import { apart } from './receipts.js';
 import { Recording, refusePromise } from './recording.js';
 import type { Owner } from './resource.js';
 import type { Scope } from './scope.js';
@@ -195,7 +196,7 @@ export abstract class WithFunctions extends WithOperators {
 
   /** Each goes in a list of its own, so that a bad model aborts no other work. */
   #define(command: Outgoing<'function.import' | 'function.describe' | 'function.cut'>): Promise<Signature> {
-    return this.owner.connection.request(command, { outermost: false });
+    return this.owner.connection.request(command, apart());
   }
 
   /** If the scope has ended while the server made these names, nothing else would free them. */

@@ -36,9 +36,8 @@ export function parseArguments(given: readonly unknown[], declarations: readonly
     checkDepth(depth);
     if (isLayout(declared) || isInput(node)) {
       words.push('input');
-      return new Place(
-        inputs.push({ operand: node as Operand, declared: isLayout(declared) ? declared : undefined }) - 1,
-      );
+      inputs.push({ operand: node as Operand, declared: isLayout(declared) ? declared : undefined });
+      return new Place(inputs.length - 1);
     }
     if (!isPlain(node)) {
       words.push(wordFor(node));

@@ -1,6 +1,7 @@
 /** The update rules run on the server. This only names the variables and their state. */
 import type { Command } from '../protocol/commands.js';
 import { invalid, type EagerError } from '../protocol/errors.js';
+import { slotsOf } from '../protocol/optimizer-slots.js';
 import type { Connection, Outgoing } from './connection.js';
 import { OperandWriter, type Operand } from './operands.js';
 import { notWhileTracing } from './recording.js';
@@ -32,9 +33,9 @@ export interface AdamOptions extends OptimizerOptions {
   epsilon?: number;
 }
 
-function slotsOf(kind: Kind, { momentum }: SgdOptions): string[] {
-  if (kind !== 'sgd') return ['step', 'mean', 'variance'];
-  return momentum ? ['momentum'] : [];
+function slotsFor(kind: Kind, { momentum }: SgdOptions): readonly string[] {
+  if (kind !== 'sgd') return slotsOf.adam;
+  return momentum ? slotsOf.momentum : [];
 }
 
 /** Releasing it frees its state, but for that of shared variables, which is shared too. */
@@ -52,7 +53,7 @@ export class Optimizer<Variables extends Tree<Variable>> extends Resource {
     if (owner.connection.recording) throw notWhileTracing('make an optimiser');
     super(owner);
     this.#kind = kind;
-    this.#slots = slotsOf(kind, options);
+    this.#slots = slotsFor(kind, options);
     this.#structure = mapLeaves(variables, (leaf) => leaf) as Tree<Variable>;
     this.#variables = leaves;
     // Sessions that train one shared model must agree on the prefix. Any other optimiser's state is its own.

@@ -15,7 +15,7 @@ export function apart(): Group {
   return { outermost: false };
 }
 
-const voidReceiptsRemembered = 10_000;
+const failedGroupsRemembered = 10_000;
 
 export class Receipts {
   /** Each group's last receipt, until it is known to be good or its failure has been thrown. */
@@ -32,7 +32,7 @@ export class Receipts {
   settle(group: Group, name: string, succeeded: boolean): void {
     if (this.#latest.get(group) !== name) return;
     if (succeeded) return this.#forget(group);
-    if (this.#failed.add(group).size > voidReceiptsRemembered) this.#forget(this.#failed.values().next().value!);
+    if (this.#failed.add(group).size > failedGroupsRemembered) this.#forget(this.#failed.values().next().value!);
   }
 
   /** What vouches for the work of these groups, or for all work. */

@@ -1,6 +1,7 @@
 import type { Result } from '../protocol/commands.js';
 import { invalid } from '../protocol/errors.js';
-import { formatShape, viewAs, type HostTensor, type Shape } from '../protocol/tensor.js';
+import { tensorFromOutput } from '../protocol/tensor-json.js';
+import { formatShape, type HostTensor, type Shape } from '../protocol/tensor.js';
 import { elementsOf } from '../protocol/values.js';
 import type { Layout } from './layout.js';
 import { Resource, type Owner } from './resource.js';
@@ -22,8 +23,7 @@ export class Tensor extends Resource {
 
   /** The values in a typed array. float16 comes as its raw bits, and bool as bytes. */
   async read(): Promise<HostTensor> {
-    const { dtype, shape, data, bytes } = await this.#ask('read', { encoding: 'bytes' });
-    return { dtype, shape, data: dtype === 'string' ? (data as string[]) : viewAs(dtype, bytes!) };
+    return tensorFromOutput(await this.#ask('read', { encoding: 'bytes' }));
   }
 
   /** The values as nested arrays. 64-bit integers are bigints. */

@@ -53,7 +53,9 @@ export class Intake {
 
   #advance(length: number): void {
     this.#filled += length;
-    if (this.#filled === this.#part.length) [this.#part, this.#filled] = [this.parts.next().value, 0];
+    if (this.#filled < this.#part.length) return;
+    this.#part = this.parts.next().value;
+    this.#filled = 0;
   }
 }
 
@@ -83,7 +85,8 @@ function setOnread(
   // With `onread`, pausing stops the reads at once, and the socket would not notice that its peer has gone.
   const pause = socket.pause.bind(socket);
   socket.pause = () => {
-    if (hasRoom(pause())) socket.read(0);
+    pause();
+    if (hasRoom(socket)) socket.read(0);
     return socket;
   };
   return true;

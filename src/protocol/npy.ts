@@ -120,7 +120,9 @@ export function npyLayoutOf(typeCode: string): NpyLayout | undefined {
 /** Reverses every `unit` bytes, in place. */
 export function swapByteOrder({ buffer, byteOffset, byteLength }: Uint8Array, unit: number): void {
   const bytes = Buffer.from(buffer, byteOffset, byteLength);
-  if (unit > 1) bytes[unit === 2 ? 'swap16' : unit === 4 ? 'swap32' : 'swap64']();
+  if (unit === 2) bytes.swap16();
+  else if (unit === 4) bytes.swap32();
+  else if (unit === 8) bytes.swap64();
 }
 
 /** Gathers `count` elements of a column-major array, from its `first` in row-major order. */
@@ -131,8 +133,11 @@ export function rowMajorRange(columnMajor: Buffer, shape: Shape, width: number, 
   for (let written = 0; written < rowMajor.byteLength;) {
     const position = first + written / width;
     let offset = 0;
-    for (let axis = shape.length - 1, rest = position; axis >= 0; rest = Math.floor(rest / shape[axis--]!)) {
-      offset = offset * shape[axis]! + (rest % shape[axis]!) * width;
+    let rest = position;
+    for (let axis = shape.length - 1; axis >= 0; axis--) {
+      const size = shape[axis]!;
+      offset = offset * size + (rest % size) * width;
+      rest = Math.floor(rest / size);
     }
     const rowEnd = Math.min(written + (rowLength - (position % rowLength)) * width, rowMajor.byteLength);
     for (; written < rowEnd; offset += step) {

@@ -12,6 +12,7 @@ export type PendingResult = z.infer<typeof pendingResult>;
 /** Their results are empty, and yet a caller sends them to learn that something has happened. */
 const confirming = new Set<Command['type']>(['sync', 'device.check', 'function.publish', 'checkpoint.save']);
 
+// Commands whose results are alike share one schema: that of `put` is a handle, of `op` a list, and of `release` empty.
 const makesOne = ({ type }: Command): boolean => results[type] === results.put || type === 'variable.create';
 
 function outputsOf(command: Command): readonly (string | null)[] | undefined {

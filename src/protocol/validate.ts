@@ -32,14 +32,17 @@ export function validate<Schema extends z.ZodType>(schema: Schema, input: unknow
 /** Each is compiled at its first use, so that a server starts no later for it. */
 const compiled = new Map<unknown, z.ZodType<Command>>();
 
-function compile(type: string): z.ZodType<Command> {
-  return compiled.set(type, z.compile(commands[type as CommandType])).get(type)!;
+function compile(type: unknown): z.ZodType<Command> | undefined {
+  if (typeof type !== 'string' || !Object.hasOwn(commands, type)) return undefined;
+  const schema = z.compile(commands[type as CommandType]);
+  compiled.set(type, schema);
+  return schema;
 }
 
 export function parseCommand(input: unknown): Command {
   if (!isRecord(input)) throw invalid(`A command is an object with a "type", not ${quote(input)}.`);
   const { type } = input;
-  const schema = compiled.get(type) ?? (typeof type === 'string' && Object.hasOwn(commands, type) && compile(type));
+  const schema = compiled.get(type) ?? compile(type);
   if (schema) return validate(schema, input, type as string);
   const types = Object.keys(commands);
   if (typeof type !== 'string') throw invalid(`A command needs a "type", which is one of ${types.join(', ')}.`);

@@ -186,18 +186,26 @@ export class EagerEmitter implements Emitter<Handle | Shadow> {
       throw new Error(`A rule gave ${op} a value that it does not keep.`);
     });
     const signature = signatureOf(op, options.opset);
-    return ((this.#emitted ??= [])[this.#position++] ??= this.apply(signature, given, attributes, options.outputs) as Handle[]);
+    const emitted = (this.#emitted ??= []);
+    const position = this.#position++;
+    emitted[position] ??= this.apply(signature, given, attributes, options.outputs) as Handle[];
+    return emitted[position];
   }
 
   constant(value: HostTensor): Handle {
-    return ((this.#emitted ??= [])[this.#position++] ??= [this.resident(value)])[0]!;
+    const emitted = (this.#emitted ??= []);
+    const position = this.#position++;
+    emitted[position] ??= [this.resident(value)];
+    return emitted[position][0]!;
   }
 
   dimensionsOf(value: Handle | Shadow): Dimensions {
     const handle = handleOf(value);
     const dimensions = this.#dimensionsTold?.get(handle) ?? handle.dimensions;
-    if (dimensions) this.#dimensionsTold?.set(handle, dimensions);
-    if (dimensions) return dimensions;
+    if (dimensions) {
+      this.#dimensionsTold?.set(handle, dimensions);
+      return dimensions;
+    }
     if (handle.state !== 'ready') throw this.#untilReady(handle);
     throw handle instanceof Composite ? unevenComponents() : unknownInTrace('the rank of a tensor');
   }

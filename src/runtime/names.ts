@@ -71,7 +71,7 @@ export class Names {
     return [...this.#namespaceOf(prefix)].filter(([name]) => name.startsWith(prefix));
   }
 
-  /** Whether all of these, which are different, could be bound. */
+  /** Throws unless all of these, which are different, could be bound. */
   checkAllFree(names: readonly string[], replace: boolean | null | undefined): void {
     for (const name of names) this.checkFree(name, replace);
     for (const namespace of [this.shared, this.#local]) {
@@ -93,8 +93,8 @@ export class Names {
 
   checkFree(name: string, replace: boolean | null | undefined): void {
     const previous = this.own(name);
-    if (previous ? replace || previous.abandoned : this.#namespaceOf(name).size < this.limit) return;
-    if (!previous) throw this.#tooMany();
+    if (!previous && this.#namespaceOf(name).size >= this.limit) throw this.#tooMany();
+    if (!previous || replace || previous.abandoned) return;
     throw new EagerError('ALREADY_EXISTS', `The name ${quote(name)} is in use. Release it, or set "replace": true.`, {
       reason: 'NAME_IN_USE',
       subject: name,

@@ -1,6 +1,7 @@
 /** Records where a session's time goes. Spans on one track never overlap, which is what trace viewers need. */
 import type { Command } from '../protocol/commands.js';
 import type { EagerError } from '../protocol/errors.js';
+import { getOrInsert } from '../protocol/maps.js';
 import type { ProfileResult, TraceEvent } from '../protocol/profile.js';
 import { byteLengthOf } from '../protocol/tensor.js';
 import { microseconds } from './clock.js';
@@ -53,12 +54,15 @@ export class Profile {
 
   /** Cuts off what the track's last span covers. */
   add(trackName: string, { name, category, start, end, args }: Span): void {
-    const [events, tracks] = [this.#events, this.#tracks];
+    const events = this.#events;
+    const tracks = this.#tracks;
     if (!events) return;
     const hasRoom = events.length < this.maximumEvents && (tracks.has(trackName) || tracks.size < maximumTracks);
-    if (!hasRoom) return void (category !== 'wait' && this.counts.droppedEvents++);
-    if (!tracks.has(trackName)) tracks.set(trackName, { number: tracks.size + 1, busyUntil: this.#start });
-    const track = tracks.get(trackName)!;
+    if (!hasRoom) {
+      if (category !== 'wait') this.counts.droppedEvents++;
+      return;
+    }
+    const track = getOrInsert(tracks, trackName, () => ({ number: tracks.size + 1, busyUntil: this.#start }));
     const from = Math.max(start, track.busyUntil);
     if (category === 'wait' && end - from < leastWaitMicroseconds) return;
     track.busyUntil = Math.max(from, end);

@@ -1,6 +1,7 @@
 /** Keeps the blocks of remote files that were read last, and turns many small reads into few large requests. */
 import { LRUCache } from 'lru-cache';
 import { discard } from '../protocol/discard.js';
+import { getOrInsert } from '../protocol/maps.js';
 import type { MountedFile } from './mount.js';
 
 export const blockBytes = 2 ** 18;
@@ -44,8 +45,7 @@ export class BlockCache {
     this.#blocks = new LRUCache({
       maxSize: maximumBytes,
       sizeCalculation: ({ bytes }) => Math.max(bytes.length, leastCharge),
-      onInsert: ({ name }, key) =>
-        this.#keysByName.set(name, (this.#keysByName.get(name) ?? new Set<string>()).add(key)),
+      onInsert: ({ name }, key) => getOrInsert(this.#keysByName, name, () => new Set()).add(key),
       dispose: ({ name, bytes }, key) => {
         const keys = this.#keysByName.get(name)!;
         if (keys.delete(key) && keys.size === 0) this.#keysByName.delete(name);

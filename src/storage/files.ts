@@ -3,6 +3,7 @@ import type { Filesystem } from '../plugin/index.js';
 import { EagerError, labelled, quote } from '../protocol/errors.js';
 import { BlockCache, defaultCacheBytes } from './block-cache.js';
 import { isListed, objectStores } from './buckets.js';
+import { pieceBytes } from './checkpoints/checkpoint.js';
 import { Folder } from './folder.js';
 import type { Location } from './location.js';
 import { ExternalData, readRange } from './model-files.js';
@@ -21,8 +22,6 @@ export interface FilesSetup {
   maximumReadBytes: number;
   log: Log;
 }
-
-const pieceBytes = 2 ** 22;
 
 export class Files implements Mounts {
   readonly #mounts = new Map<string, Mount>();
@@ -119,11 +118,6 @@ export const standardError: Log = {
   info: () => undefined,
   error: (fields, message) => console.error(message, fields),
 };
-
-/** The files under one folder, with no server around them. */
-export function localFiles(root: string): Files {
-  return new Files({ dataFolder: new Folder(root, '--data-dir'), maximumReadBytes: 2 ** 31, log: standardError });
-}
 
 /** For a program that acts for its own user: any path, from the working folder, and any bucket. */
 export function unconfinedFiles(filesystems?: FilesSetup['filesystems']): Promise<Files> {

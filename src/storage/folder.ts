@@ -146,6 +146,7 @@ async function flushFolder(path: string): Promise<void> {
   await folder.sync().finally(() => folder.close());
 }
 
+/** Gives nothing for a file that is not there. The code `alike` counts as that too. */
 function unlessMissing<Value>(attempt: Promise<Value>, alike?: string): Promise<Value | undefined> {
   return attempt.catch((error: NodeJS.ErrnoException) =>
     error.code === 'ENOENT' || (alike && error.code === alike) ? undefined : Promise.reject(error),

@@ -1,6 +1,5 @@
 /** What S3 and Cloud Storage have in common: flat keys seen as folders, reads of one version, and errors that tell no secret. */
 import type { Filesystem, FilesystemSetup, OpenFile } from '../plugin/index.js';
-import { discard } from '../protocol/discard.js';
 import { corrupt, EagerError, invalid, quote } from '../protocol/errors.js';
 
 export interface ObjectName {
@@ -179,10 +178,8 @@ async function readRange(
       for await (const chunk of reply.body) {
         // Not every store heeds the condition, or the range.
         if ((reply.version ?? version) !== version) throw replaced();
-        if (
-          !(reply.contentRange ?? 'bytes 0-').startsWith(`bytes ${first}-`) ||
-          filled + chunk.length > target.length
-        ) {
+        const startsRight = (reply.contentRange ?? 'bytes 0-').startsWith(`bytes ${first}-`);
+        if (!startsRight || filled + chunk.length > target.length) {
           throw corrupt('The store sent other bytes than the range that was asked for.');
         }
         target.set(chunk, filled);
@@ -223,28 +220,4 @@ function explain({ status, word, cause }: Fault, scheme: string): EagerError {
 /** Node's codes for a connection that could not be made, or that broke. */
 export function isNetworkCode(code: unknown): boolean {
   return /^(E(CONN|HOST|NET|AI_)\w+|ENOTFOUND|EPIPE|ETIMEDOUT|ERR_STREAM_PREMATURE_CLOSE)$/.test(String(code));
-}
-
-/** Regroups `size` bytes into parts of `partBytes` and a last one that may be smaller, and frees the pieces. */
-export async function* inParts(
-  pieces: AsyncIterable<Uint8Array>,
-  size: number,
-  partBytes: number,
-): AsyncGenerator<Buffer> {
-  let part: Buffer | undefined;
-  let position = 0;
-  for await (const piece of pieces) {
-    for (let taken = 0; taken < piece.length;) {
-      part ??= Buffer.allocUnsafeSlow(Math.min(partBytes, size - position));
-      const filled = position % partBytes;
-      const slice = piece.subarray(taken, taken + part.length - filled);
-      part.set(slice, filled);
-      taken += slice.length;
-      position += slice.length;
-      if (filled + slice.length < part.length) continue;
-      yield part;
-      part = undefined;
-    }
-    discard(piece);
-  }
 }

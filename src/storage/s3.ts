@@ -4,10 +4,11 @@ import type { Readable } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
 import type { CompletedPart, S3, S3ClientConfig, S3ServiceException } from '@aws-sdk/client-s3';
 import type { Filesystem, FilesystemSetup } from '../plugin/index.js';
+import { getOrInsert } from '../protocol/maps.js';
+import { inParts } from './in-parts.js';
 import {
   BucketFilesystem,
   defaultTimeoutMs,
-  inParts,
   isNetworkCode,
   type Download,
   type Fault,
@@ -153,8 +154,7 @@ class S3Store implements ObjectStore {
   }
 
   #clientIn(region: string): S3 {
-    if (!this.#clientOfRegion.has(region)) this.#clientOfRegion.set(region, this.connect(region));
-    return this.#clientOfRegion.get(region)!;
+    return getOrInsert(this.#clientOfRegion, region, () => this.connect(region));
   }
 }
 

@@ -8,7 +8,7 @@ import { buffer } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { cli } from '../../scripts/server-process.js';
-import { scaler, servingOf } from '../serving.js';
+import { callScaler, scaler, servingOf } from '../serving.js';
 import { binaryFrame, endless, eventually, op, openStream, put, read, serve, serveCluster } from '../support.js';
 
 const cluster = await serveCluster(t, { worker: 3 }, { watched: true, unstarted: [0] });
@@ -18,7 +18,6 @@ const [chief, owner, entry] = cluster.tasks;
 const lost = ({ name }) => ({ code: 'UNAVAILABLE', reason: 'TASK_UNAVAILABLE', message: name });
 const streamOf = (t, { path }) => openStream(t, `ws://${entry.address}${path}/stream`);
 const logged = ({ logs }, message) => logs.filter(({ msg }) => msg === message);
-const call = (name) => ({ type: 'call', function: name, inputs: [[[1]]], fetch: true });
 
 /** A request and a stream through `entry`, each waiting for a kernel that will not end. */
 async function keepBusy(t, task) {
@@ -59,9 +58,9 @@ t.test('functions wait for a chief that starts last, and follow its restart', as
 
   await chief.stop('SIGKILL');
   const session = await entry.session();
-  t.match((await session.run(call('f'))).error, lost(chief), 'a copy is not trusted');
+  t.match((await session.run(callScaler('f'))).error, lost(chief), 'a copy is not trusted');
   const own = { type: 'function.import', name: 'f', onnx: Buffer.from(scaler(7)).toString('base64') };
-  t.match((await session.run(own, call('f'))).results[1], { outputs: [{ data: [7] }] });
+  t.match((await session.run(own, callScaler('f'))).results[1], { outputs: [{ data: [7] }] });
 
   await chief.restart();
   t.match(await serving.factorOf('f'), /No function is served/);
@@ -115,7 +114,7 @@ t.test('a frozen task is found by everything that waits for it, and takes no mor
   const deadline = sleep(10_000, 'too late', { ref: false });
   const frame = binaryFrame(put('$big', { dtype: 'uint8', bytes: [0, 2 ** 24] }), Buffer.alloc(2 ** 24));
   for (let count = 0; count < 8; count++) flooded.send(frame);
-  const waiting = [reply, entry.call('GET', session.path), entry.run(call('f')), entry.run(call('f'))];
+  const waiting = [reply, entry.call('GET', session.path), entry.run(callScaler('f')), entry.run(callScaler('f'))];
   await sleep(2000);
   t.ok(flooded.socket.bufferedAmount > 2 ** 26, 'back-pressure reaches the caller');
   const everything = Promise.all([Promise.all(waiting), closed, once(flooded.socket, 'close')]);

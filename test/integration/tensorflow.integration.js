@@ -6,9 +6,9 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
 import { peerPackages } from '../../bench/systems/python-peer.js';
-import { localFiles } from '../../dist/storage/files.js';
 import { pythonWith } from '../../scripts/conda.js';
 import { readPage } from '../manual.js';
+import { localFiles } from '../storage/local-files.js';
 import { bigEndian, compressed, contentsOf, filesIn } from '../storage/tensorflow/support.js';
 import { serve } from '../support.js';
 

@@ -5,7 +5,7 @@ import { connect } from 'node:net';
 import { json } from 'node:stream/consumers';
 import t from 'tap';
 import WebSocket from 'ws';
-import { input, scaler, servingOf } from '../serving.js';
+import { callScaler, input, scaler, servingOf } from '../serving.js';
 import { binaryFrame, eventually, M, MM, op, openStream, put, read, serveCluster, traced } from '../support.js';
 
 const token = 'secret';
@@ -136,7 +136,6 @@ t.test('any task serves any session', async (t) => {
 t.test("the chief's functions work through any task", async (t) => {
   const [atChief, atOwner, atEntry] = tasks.map(servingOf);
   const session = await owner.session();
-  const call = (name, rest) => ({ type: 'call', function: name, inputs: [[[1]]], fetch: true, ...rest });
   const factorIn = ({ error, results }) => error ?? results.at(-1).outputs[0].data[0];
   const loads = ({ logs }, name) => logs.filter((line) => line.msg === 'function served' && line.function === name);
 
@@ -145,7 +144,7 @@ t.test("the chief's functions work through any task", async (t) => {
     for (const factor of [2, 3]) {
       t.match(await atEntry.put(name, scaler(factor)), { status: 200, name });
       const factors = await Promise.all(Array.from({ length: 8 }, () => atOwner.factorOf(name)));
-      t.strictSame([...factors, factorIn(await session.run(call(name)))], Array(9).fill(factor));
+      t.strictSame([...factors, factorIn(await session.run(callScaler(name)))], Array(9).fill(factor));
     }
     t.equal(loads(owner, name).length, 2, 'a copy is loaded once');
     t.match(await atOwner.describe(name), { calls: 0 }, 'nothing ran on the chief');
@@ -156,7 +155,7 @@ t.test("the chief's functions work through any task", async (t) => {
 
     await atEntry.remove(name);
     t.match(await atOwner.factorOf(name), /No function is served/);
-    t.match(factorIn(await session.run(call(name))), { reason: 'NAME_UNKNOWN' });
+    t.match(factorIn(await session.run(callScaler(name))), { reason: 'NAME_UNKNOWN' });
   });
 
   t.test('the ETag covers the batching settings', async (t) => {
@@ -170,7 +169,7 @@ t.test("the chief's functions work through any task", async (t) => {
     t.equal(await statusFor(tag), 200);
     const [first, second] = await Promise.all([
       atOwner.infer('f', { inputs: [input('x', [[2]])] }),
-      session.run(call('f')),
+      session.run(callScaler('f')),
     ]);
     t.strictSame([first.outputs[0].data, factorIn(second)], [[10], 5], 'the two fill one batch');
   });
@@ -187,7 +186,7 @@ t.test("the chief's functions work through any task", async (t) => {
       { type: 'function.export', name: 'exported' },
       publish('again', 'batched', { maxDelayMs: 1e-7 }),
       op('If', [false, [[2]]], undefined, { attrs: { then_branch: 'yes', else_branch: 'no' }, fetch: true }),
-      call('batched'),
+      callScaler('batched'),
     );
     t.equal(error, undefined);
     t.match(results, [{ name: 'described' }, { name: '$part' }, { onnx: String }, {}, { outputs: [{ data: [6] }] }]);
@@ -201,11 +200,12 @@ t.test("the chief's functions work through any task", async (t) => {
   t.test('an asynchronous session keeps its order, and its halt', async (t) => {
     const queued = await owner.session({ async: true });
     await atChief.put('unseen', scaler(2));
-    const step = call('yes', { inputs: ['x'], outputs: ['x'], replace: true, fetch: false });
+    const step = callScaler('yes', { inputs: ['x'], outputs: ['x'], replace: true, fetch: false });
     await queued.run(put('x', [[1]]), step, step, step);
     t.strictSame(await queued.values('x'), [27]);
     await queued.run(op('Identity', [{ dtype: 'int64', data: [5] }], ['at']), op('Gather', ['x', 'at'], ['bad']));
     t.match(await queued.values('bad'), { code: 'INVALID_ARGUMENT' });
-    for (const name of ['yes', 'unseen']) t.match(factorIn(await queued.run(call(name))), { code: 'ABORTED' }, name);
+    for (const name of ['yes', 'unseen'])
+      t.match(factorIn(await queued.run(callScaler(name))), { code: 'ABORTED' }, name);
   });
 });

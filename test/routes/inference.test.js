@@ -1,7 +1,6 @@
-import { request } from 'node:http';
-import { buffer } from 'node:stream/consumers';
 import { deflateSync, gunzipSync, gzipSync, inflateSync } from 'node:zlib';
 import t from 'tap';
+import { send } from '../http.js';
 import { call, graph, importModel, model, node, weight } from '../models.js';
 import { input, rows, scaler, servingOf } from '../serving.js';
 import { eventually, gradient, op, put, read, serve, tape } from '../support.js';
@@ -16,16 +15,6 @@ const ports = (suffix) =>
 const nodes = Object.keys(dtypes).map((name) => node('Identity', name, `${name}_out`));
 await serving.put('echo', model({ inputs: ports(''), nodes, outputs: ports('_out') }));
 await serving.put('double', scaler(2));
-
-/** Unlike fetch, it adds no header and inflates nothing. */
-function post(path, body, headers) {
-  return new Promise((resolve, reject) => {
-    const receive = async (reply) => resolve({ headers: reply.headers, body: await buffer(reply) });
-    request(server.url + path, { method: 'POST', headers }, receive)
-      .on('error', reject)
-      .end(body);
-  });
-}
 
 function withBinary(message, ...payload) {
   const json = Buffer.from(JSON.stringify(message));
@@ -97,15 +86,16 @@ t.test('binary tensors may be misaligned, and mixed with JSON ones', async (t) =
 t.test('bodies are compressed both ways, within the limits', async (t) => {
   const json = JSON.stringify({ inputs: [input('x', [[1, 2]])] });
   const path = '/v2/models/double/infer';
+  const post = (body, headers) => send(server.url + path, { method: 'POST', headers, body });
   for (const [coding, pack, unpack] of [
     ['gzip', gzipSync, gunzipSync],
     ['deflate', deflateSync, inflateSync],
   ]) {
-    const { headers, body } = await post(path, pack(json), { 'content-encoding': coding, 'accept-encoding': coding });
-    t.equal(headers['content-encoding'], coding);
-    t.strictSame(JSON.parse(unpack(body)).outputs[0].data, [2, 4]);
+    const { headers, bytes } = await post(pack(json), { 'content-encoding': coding, 'accept-encoding': coding });
+    t.equal(headers.get('content-encoding'), coding);
+    t.strictSame(JSON.parse(unpack(bytes)).outputs[0].data, [2, 4]);
   }
-  t.equal((await post(path, json, { 'accept-encoding': 'gzip, deflate' })).headers['content-encoding'], undefined);
+  t.equal((await post(json, { 'accept-encoding': 'gzip, deflate' })).headers.get('content-encoding'), undefined);
   for (const [body, headers, error] of [
     [gzipSync(Buffer.alloc(100_001)), {}, /--max-json-bytes/],
     [gzipSync(Buffer.alloc(200_001)), { [lengthHeader]: 10 }, /--max-upload-bytes/],

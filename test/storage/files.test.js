@@ -5,10 +5,11 @@ import { join, relative } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import t from 'tap';
 import { abandonedMilliseconds, removeAbandonedDrafts } from '../../dist/storage/drafts.js';
-import { localFiles, unconfinedFiles } from '../../dist/storage/files.js';
+import { unconfinedFiles } from '../../dist/storage/files.js';
 // These share this process, since starting one costs more than they do.
 import './cache.js';
 import { checkContract, readAll } from './contract.js';
+import { localFiles } from './local-files.js';
 import './plugins.js';
 
 t.test('local files keep the contract', (t) => checkContract(t, localFiles(t.testdir()).locate('empty')));
@@ -53,7 +54,7 @@ t.test('a file that is written over where it is fails its reader', async (t) => 
 const writer = (folder, halfway) => [
   '--input-type=module',
   '--eval',
-  `import { localFiles } from '${new URL('../../dist/storage/files.js', import.meta.url)}';
+  `import { localFiles } from '${new URL('local-files.js', import.meta.url)}';
    async function* pieces() { yield Buffer.alloc(2 ** 16); ${halfway}; yield Buffer.alloc(2 ** 16); }
    await localFiles(process.argv[1]).locate('run/file').write(pieces(), 2 ** 17).catch(({ code }) => console.log(code));`,
   folder,

@@ -2,7 +2,7 @@ import { crc32, deflateRawSync } from 'node:zlib';
 import t from 'tap';
 import { encodeNpy } from '../../dist/protocol/npy.js';
 import { openCheckpoint } from '../../dist/storage/checkpoints/open.js';
-import { localFiles } from '../../dist/storage/files.js';
+import { localFiles } from './local-files.js';
 import * as support from './support.js';
 
 const { bytesOfTensor, checkDamage, contentsOf, failureOf, fixture, fixtureFiles, fixtures, inMemory } = support;

@@ -3,7 +3,7 @@ import { storage } from '../../dist/protocol/dtypes.js';
 import { pieceBytes } from '../../dist/storage/checkpoints/checkpoint.js';
 import { openCheckpoint } from '../../dist/storage/checkpoints/open.js';
 import { safetensorsLayout } from '../../dist/storage/checkpoints/safetensors.js';
-import { localFiles } from '../../dist/storage/files.js';
+import { localFiles } from './local-files.js';
 import * as support from './support.js';
 
 const { bytesOfTensor, checkDamage, contentsOf, failureOf, fixture, fixtureFiles, fixtures, inMemory } = support;

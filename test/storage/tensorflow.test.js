@@ -6,7 +6,7 @@ import t from 'tap';
 import { EagerError } from '../../dist/protocol/errors.js';
 import { findTensorFlow } from '../../dist/storage/checkpoints/tensorflow/index.js';
 import { bandsOf } from '../../dist/storage/checkpoints/tensorflow/slices.js';
-import { localFiles } from '../../dist/storage/files.js';
+import { localFiles } from './local-files.js';
 import {
   bigEndian,
   compressed,

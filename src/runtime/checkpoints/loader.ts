@@ -70,7 +70,9 @@ export class Loader {
   }
 
   async toServer(stored: StoredTensor): Promise<HostTensor> {
-    const [dtype, size, { shape }] = [dtypeOf(stored), sizeOf(stored), stored];
+    const { shape } = stored;
+    const dtype = dtypeOf(stored);
+    const size = sizeOf(stored);
     if (dtype === 'string') {
       const data = await this.context.waitFor(stored.strings());
       this.#meter.advance(size, 1);
@@ -78,8 +80,9 @@ export class Loader {
     }
     let whole: Uint8Array | undefined;
     await this.#eachPiece(stored.pieces(), (piece, offset) => {
-      if (piece.length === size) return void (whole ??= piece);
-      (whole ??= new Uint8Array(size)).set(piece, offset);
+      whole ??= piece.length === size ? piece : new Uint8Array(size);
+      if (piece.length === size) return;
+      whole.set(piece, offset);
       discard(piece);
     });
     return { dtype, shape, data: viewAs(dtype, whole ?? new Uint8Array()) };

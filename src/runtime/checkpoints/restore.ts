@@ -47,7 +47,8 @@ export function restore(
       context,
       plan.map(({ stored }) => stored),
     );
-    const [assigned, added] = [new Map<Variable, Handle>(), new Map<string, Handle>()];
+    const assigned = new Map<Variable, Handle>();
+    const added = new Map<string, Handle>();
     for (const { name, stored, variable } of plan) {
       if (variable) assigned.set(variable, await loader.toDevice(stored, context.targetOf(variable.summary) ?? target));
       else added.set(name, await loader.toDevice(stored, target));

@@ -1,5 +1,6 @@
 /** The functions, variables and queues that a session has under names of its own on another task. */
 import { LRUCache } from 'lru-cache';
+import { getOrInsert } from '../../protocol/maps.js';
 import type { Guest } from '../devices/device.js';
 import type { Model } from '../functions/model.js';
 import { guestFor } from './step-commands.js';
@@ -37,9 +38,13 @@ export class Guests {
 
   /** One that comes back gets a new name, since the old one's release may still be on its way. */
   use(guest: Guest): Stay {
-    let stay = this.#stays.get(guest);
-    if (!stay)
-      this.#stays.set(guest, (stay = { guest, name: `g${++this.#count}`, hasArrived: false, uses: 0, isOver: false }));
+    const stay = getOrInsert(this.#stays, guest, () => ({
+      guest,
+      name: `g${++this.#count}`,
+      hasArrived: false,
+      uses: 0,
+      isOver: false,
+    }));
     stay.uses++;
     if (guest.isOver) this.dismiss(guest);
     return stay;

@@ -25,7 +25,8 @@ export async function search(
   let doubt: EagerError | undefined;
   const asked = cluster.peers.map(async (peer) => {
     const found = await listOn(peer, kind, name).catch((error: EagerError) => {
-      if (peer.heard ?? peer.name === cluster.chief) doubt ??= error;
+      // A task that has never answered casts no doubt, unless it is the chief, where names live by default.
+      if (peer.heard || peer.name === cluster.chief) doubt ??= error;
       return [];
     });
     return found.length > 0 ? peer : Promise.reject(new Error());

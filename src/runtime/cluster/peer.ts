@@ -51,6 +51,11 @@ export function unavailable(task: string, why: string, retryable = true): EagerE
   });
 }
 
+/** The error in the body of a task's refusal. */
+export function errorIn(body: Buffer): EagerError {
+  return EagerError.fromBody((parseJson(body) as { error: ErrorBody }).error);
+}
+
 /** Makes an error that came from a task, or from reaching it, name that task. */
 export function blame(task: string, error: unknown): EagerError {
   if (!(error instanceof EagerError)) return unavailable(task, whyUnreachable(error));
@@ -135,9 +140,8 @@ export class Peer extends EventEmitter<{ change: [] }> {
   /** A JSON request. The task's own error is thrown as it came. */
   async ask<Answer>(method: string, path: string, fields?: object): Promise<Answer> {
     const { response, body } = await this.send({ method, path, body: fields && stringifyJson(fields) });
-    const answer = parseJson(body);
-    if (response.statusCode! < 300) return answer as Answer;
-    throw EagerError.fromBody((answer as { error: ErrorBody }).error);
+    if (response.statusCode! >= 300) throw errorIn(body);
+    return parseJson(body) as Answer;
   }
 
   /** The caller ends the socket when the task is lost. */
@@ -185,7 +189,10 @@ export class Peer extends EventEmitter<{ change: [] }> {
     }
     if (this.#isClosed) throw this.failure!;
     const isNews = this.failure !== undefined || heard.incarnation !== this.heard?.incarnation;
-    [this.heard, this.failure, this.isSilent, this.#failures] = [heard, undefined, false, 0];
+    this.heard = heard;
+    this.failure = undefined;
+    this.isSilent = false;
+    this.#failures = 0;
     if (isNews) {
       this.log.info({ incarnation: heard.incarnation }, 'task connected');
       this.emit('change');

@@ -2,7 +2,7 @@
 import type { Result } from '../../protocol/commands.js';
 import { largeBytes } from '../../protocol/discard.js';
 import { EagerError } from '../../protocol/errors.js';
-import type { DeviceStep, Outcome, OutputFacts, Place, Work } from '../devices/device.js';
+import type { DeviceStep, Guest, Outcome, OutputFacts, Place, Work } from '../devices/device.js';
 import type { Guests, Stay } from './guests.js';
 import type { Answer, Link } from './link.js';
 import { blame, unavailable } from './peer.js';
@@ -42,11 +42,9 @@ export class RemoteLane {
     const { work } = step;
     // A list stops at its first failure, and a limit on bytes is for a list.
     const isApart = work.kind === 'vet' || isBulky(work);
-    if (
-      isApart ||
-      (work.kind !== 'errand' && link.batched >= (link.unanswered > link.batched ? batchSize : firstBatchSize))
-    )
-      link.flush();
+    const isTaskBusy = link.unanswered > link.batched;
+    const isFull = work.kind !== 'errand' && link.batched >= (isTaskBusy ? batchSize : firstBatchSize);
+    if (isApart || isFull) link.flush();
     if (work.kind === 'read') this.#read(device, step, true);
     else this.#run(device, step);
     if (isApart) link.flush();
@@ -85,10 +83,7 @@ export class RemoteLane {
   #run(device: Place, step: DeviceStep): void {
     const { work, outputs } = step;
     const { guests } = this.host;
-    const model = modelIn(work);
-    const stays = (model ? [guests.of(model)] : (work.kind === 'errand' && work.guests) || []).map((guest) =>
-      guests.use(guest),
-    );
+    const stays = guestsOf(work, guests).map((guest) => guests.use(guest));
     let failure: EagerError | undefined;
     const finish = (outcome: () => Outcome): void => {
       for (const stay of stays) guests.done(stay);
@@ -109,6 +104,7 @@ export class RemoteLane {
       return queueMicrotask(() => finish(() => ({})));
     }
 
+    // A result tells neither the bytes of strings nor where a GPU keeps a tensor.
     const described = device.type === 'CPU' && outputs.every(({ dtype }) => dtype !== 'string') ? [] : outputs;
     this.#ask(command, ({ result, error }) => {
       failure ??= error;
@@ -156,6 +152,12 @@ export class RemoteLane {
     const message = `${blamed.message} The command was interrupted, and may have taken effect.`;
     return new EagerError(blamed.code, message, { reason: blamed.reason, retryable: false });
   }
+}
+
+function guestsOf(work: Work, guests: Guests): readonly Guest[] {
+  if (work.kind === 'errand') return work.guests ?? [];
+  const model = modelIn(work);
+  return model ? [guests.of(model)] : [];
 }
 
 function isBulky(work: Work): boolean {

@@ -85,16 +85,29 @@ export class RemoteSession {
 
   async #open(cluster: Cluster, options: SessionOptions): Promise<void> {
     const { isolation, cpuDevices, threads, softPlacement, clustering, minimumClusterSize, constantFolding } = options;
+    const inherited = {
+      isolation,
+      cpuDevices,
+      threads,
+      softPlacement,
+      clustering,
+      minimumClusterSize,
+      constantFolding,
+    };
     const peer = cluster.peer(this.task);
     // What was last heard may be of a process that has since been replaced.
     await peer.probe();
     const description = await peer.ask<SessionDescription>('POST', '/v1/sessions', {
-      ...{ isolation, cpuDevices, threads, softPlacement, clustering, minimumClusterSize, constantFolding },
-      ...{ forTask: cluster.name, async: true, inFlightLimit: unlimited, idleSeconds: openingSeconds },
+      ...inherited,
+      forTask: cluster.name,
+      async: true,
+      inFlightLimit: unlimited,
+      idleSeconds: openingSeconds,
     });
     if (this.#failure) return;
     this.#peer = peer.on('change', this.#checkPeer);
-    [this.id, this.incarnation] = [description.id, originOf(description.id)!.incarnation];
+    this.id = description.id;
+    this.incarnation = originOf(description.id)!.incarnation;
     this.#idle.push(this.#newLane());
     for (const { lane, device, step } of this.#early.splice(0)) this.submit(lane, device, step);
     if (this.#isClosing) this.close();

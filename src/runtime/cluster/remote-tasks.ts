@@ -1,5 +1,6 @@
 /** The other tasks, as one session sees them. */
 import { EagerError } from '../../protocol/errors.js';
+import { getOrInsert } from '../../protocol/maps.js';
 import type { SessionOptions } from '../../protocol/sessions.js';
 import { fits, type NameParts } from '../devices/device-names.js';
 import type { Cluster } from './cluster.js';
@@ -27,10 +28,7 @@ export class RemoteTask {
   }
 
   device(type: string, index: number): RemoteDevice {
-    const key = `${type}:${index}`;
-    let device = this.devices.get(key);
-    if (!device) this.devices.set(key, (device = new RemoteDevice(this, type, index)));
-    return device;
+    return getOrInsert(this.devices, `${type}:${index}`, () => new RemoteDevice(this, type, index));
   }
 
   connect(): RemoteSession {
@@ -65,9 +63,7 @@ export class RemoteTasks {
   ) {}
 
   task(name: string): RemoteTask {
-    let task = this.#tasks.get(name);
-    if (!task) this.#tasks.set(name, (task = new RemoteTask(name, this.cluster, this.options)));
-    return task;
+    return getOrInsert(this.#tasks, name, () => new RemoteTask(name, this.cluster, this.options));
   }
 
   /** The devices of the tasks that fit a name. A task that is down has them all the same, so that an error can say so. */

@@ -1,6 +1,7 @@
 /** A device's steps as the commands that another task takes, and their results as the steps' outcomes. */
 import type { Result } from '../../protocol/commands.js';
 import { widthOf, type FixedDtype } from '../../protocol/dtypes.js';
+import { getOrInsert } from '../../protocol/maps.js';
 import type { HandleOutput, TensorInput, TensorOutput } from '../../protocol/schemas.js';
 import { decodeTensor, encodeTensor } from '../../protocol/tensor-json.js';
 import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
@@ -21,10 +22,9 @@ export function valueIn({ result, payload }: Answer): HostTensor {
 const modelGuests = new WeakMap<Model, Guest>();
 
 export function guestFor(model: Model): Guest {
-  let guest = modelGuests.get(model);
-  if (!guest)
-    modelGuests.set(model, (guest = { arrival: (name) => ({ type: 'function.import', name, bytes: model.encode() }) }));
-  return guest;
+  return getOrInsert(modelGuests, model, () => ({
+    arrival: (name) => ({ type: 'function.import', name, bytes: model.encode() }),
+  }));
 }
 
 export function modelIn(work: Work): Model | undefined {

@@ -47,10 +47,8 @@ async function assign(command: Command<'variable.assign'>, context: Context, emi
     }
     // A plain `set` does not use the old value, so it also mends a variable that was lost with its engine.
     const current = mode === 'set' && !indices ? undefined : context.hold(variable.read(context.task));
-    const [given, rows] = [
-      current ? emitter.resident(value) : emitter.fresh(value),
-      indices && emitter.resident(indices),
-    ];
+    const given = current ? emitter.resident(value) : emitter.fresh(value);
+    const rows = indices && emitter.resident(indices);
     const checked = () => ({
       declared: variable.declared ?? given.shape!,
       current: current?.shape,

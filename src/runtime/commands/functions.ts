@@ -105,10 +105,11 @@ function makeVariables(
   for (const [name] of named) {
     if (name === functionName) throw invalid('One of its variables would have its name. Choose another prefix.');
     context.names.checkFree(name, replace);
-    if (name.length <= maximumNameLength) continue;
-    throw invalid(
-      `The name ${quote(name)} is longer than ${maximumNameLength} characters. Leave that weight out of "trainable".`,
-    );
+    if (name.length > maximumNameLength) {
+      throw invalid(
+        `The name ${quote(name)} is longer than ${maximumNameLength} characters. Leave that weight out of "trainable".`,
+      );
+    }
   }
   const emitter = new EagerEmitter(context, { target: context.target(device), tapes: [] });
   return named.map(([name, value]) => {

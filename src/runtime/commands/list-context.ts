@@ -1,5 +1,6 @@
 import { exhausted, type EagerError } from '../../protocol/errors.js';
 import { maximumJsonReplyBytes } from '../../protocol/limits.js';
+import { getOrInsert } from '../../protocol/maps.js';
 import { Executor } from '../executor.js';
 import { TraceNames } from '../functions/trace-names.js';
 import type { Trace } from '../functions/trace.js';
@@ -31,12 +32,12 @@ export class ListContext {
 
   namesIn(trace: Trace | undefined): Names {
     if (!trace) return this.names;
-    let names = (this.#traceNames ??= new Map<Trace, TraceNames>()).get(trace);
-    if (!names) {
-      names = new TraceNames(trace, this.namesIn(trace.parent), this.session.limits.names);
-      this.#traceNames.set(trace, names);
-    }
-    return names;
+    this.#traceNames ??= new Map();
+    return getOrInsert(
+      this.#traceNames,
+      trace,
+      () => new TraceNames(trace, this.namesIn(trace.parent), this.session.limits.names),
+    );
   }
 
   /** Frees what belongs to the list, which includes an unfinished trace whose name does. */

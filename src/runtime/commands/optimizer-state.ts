@@ -2,12 +2,12 @@
 import { storage, type FixedDtype } from '../../protocol/dtypes.js';
 import { EagerError, invalid, quote } from '../../protocol/errors.js';
 import { maximumNameLength } from '../../protocol/limits.js';
+import { slotsOf } from '../../protocol/optimizer-slots.js';
 import { elementCount, formatShape, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import { operandOn } from '../cluster/forward.js';
 import { EagerEmitter, handleOf } from '../emitter.js';
 import { StandIn } from '../functions/stand-in.js';
 import type { Handle } from '../handle.js';
-import { slotsOf } from '../variables/optimizers.js';
 import { attachThere, RemoteVariable } from '../variables/remote-variable.js';
 import { withLocks } from '../variables/update.js';
 import {
@@ -37,7 +37,8 @@ export async function stateOf(
   caller: Context,
 ): Promise<Variable> {
   // State outlasts a trace, and so is made outside it.
-  const [variable, context] = [given instanceof StandIn ? given.real : given, caller.in(undefined)];
+  const context = caller.in(undefined);
+  const variable = given instanceof StandIn ? given.real : given;
   if (prefix == null)
     throw invalid('This optimiser keeps state, so it needs "state": a prefix for the names of its variables.');
   const { names, task } = context;
@@ -49,17 +50,19 @@ export async function stateOf(
   const dtype = isScalar ? 'int64' : variable.dtype === 'float64' ? 'float64' : 'float32';
 
   let state = names.find(name) && names.get(name, Variable);
-  const restored = state instanceof RestoredVariable && state.dtype === dtype && isAstray(state, variable) && state;
-  if (!state || restored || isStale(state, variable)) {
+  const mustMove = state instanceof RestoredVariable && state.dtype === dtype && isAstray(state, variable);
+  if (!state || mustMove || isStale(state, variable)) {
     const wanted = { name, dtype, isScalar, declared: isScalar ? [] : variable.declared } as const;
-    state = await (restored
-      ? moveState(context.hold(restored.read()), variable, wanted, context)
+    state = await (mustMove
+      ? moveState(context.hold(state!.read(task)), variable, wanted, context)
       : createState(variable, wanted, context));
     // If the step fails, its state must go too, on an asynchronous executor as well.
     names.bind({ record: (change) => task.recordEffect(change) }, name, state, true);
   }
-  if (state.dtype !== dtype || state instanceof PrivateVariable !== (shared === undefined)) {
-    const expected = `${shared === undefined ? 'private' : 'shared'} and ${dtype}`;
+  const mustBePrivate = shared === undefined;
+  const isPrivate = state instanceof PrivateVariable;
+  if (state.dtype !== dtype || isPrivate !== mustBePrivate) {
+    const expected = `${mustBePrivate ? 'private' : 'shared'} and ${dtype}`;
     throw new EagerError('FAILED_PRECONDITION', `The state ${quote(name)} must be ${expected}. Use another prefix.`);
   }
   if (variable instanceof SharedVariable && state instanceof SharedVariable) variable.value.dependents.add(state.value);
@@ -103,6 +106,7 @@ function isStale(state: Variable, variable: Variable): boolean {
   return state instanceof SharedVariable && state.identity.deleted;
 }
 
+/** Whether restored state is not where its weight is: it is private to a shared weight, or on another device. */
 function isAstray(state: Variable, variable: Variable): boolean {
   return !(variable instanceof PrivateVariable) || state.summary.place !== variable.summary.place;
 }

@@ -25,5 +25,10 @@ export const profileHandlers: Handlers<'profile.start' | 'profile.stop'> = {
 function replaceProfile({ session, task }: Context, next: Profile | undefined): void {
   const previous = session.profile;
   session.profile = next;
-  task.record({ commit() {}, undo: () => void (session.profile === next && (session.profile = previous)) });
+  task.record({
+    commit() {},
+    undo() {
+      if (session.profile === next) session.profile = previous;
+    },
+  });
 }

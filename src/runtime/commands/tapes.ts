@@ -108,7 +108,9 @@ async function gradient(command: Command<'tape.gradient'>, context: Context): Pr
       parts.length > 0 ? sumOfReads(source, parts) : filledLike(emitter.term(like), 0),
     );
     const placed = emitter.beside(handleOf(total), like);
-    return taken.size === taken.add(placed).size ? emitter.fresh(placed) : placed;
+    if (taken.has(placed)) return emitter.fresh(placed);
+    taken.add(placed);
+    return placed;
   };
 
   const gradients: (Handle | null)[] = [];

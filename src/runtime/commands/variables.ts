@@ -162,10 +162,8 @@ function checkSame(
     ? formatDimensions(declared) === formatDimensions(existing.declared)
     : !shape || fits(shape, existing.declared);
   if (sameShape && (dtype ?? own) === own) return;
-  const [actual, asked] = [
-    `${own} ${formatDimensions(existing.declared)}`,
-    `${dtype ?? own} ${formatDimensions(declared ?? shape ?? existing.declared)}`,
-  ];
+  const actual = `${own} ${formatDimensions(existing.declared)}`;
+  const asked = `${dtype ?? own} ${formatDimensions(declared ?? shape ?? existing.declared)}`;
   throw new EagerError(
     'FAILED_PRECONDITION',
     `The shared variable ${quote(existing.name)} is ${actual}, not ${asked}.`,

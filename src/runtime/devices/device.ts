@@ -123,7 +123,10 @@ export interface Device extends Place {
   keepsInHostMemory?(dtype: Dtype, byteLength: number): boolean;
   /** Drops the lane's steps that have not started. */
   cancel(lane: number, spareReads: boolean): void;
-  /** Makes the shared value, as it is now, the tensor `id`. Only what the device has not seen of it is moved. Only an engine's device has these two. */
+  /**
+   * Makes the shared value, as it is now, the tensor `id`. Only what the device has not seen of it is moved.
+   * This and `remember` are for an engine's device alone.
+   */
   recall?(value: SharedValue, id: number): void;
   /** Tells the device that the finished tensor `id` is the shared value as it is now. */
   remember?(value: SharedValue, id: number): void;

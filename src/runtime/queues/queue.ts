@@ -127,7 +127,8 @@ export class RemoteQueue extends Queue {
     target: Target | undefined,
   ) {
     super(target);
-    [this.#device, this.#guests] = [attachment.device, [attachment]];
+    this.#device = attachment.device;
+    this.#guests = [attachment];
   }
 
   async enqueue(context: Context, values: readonly Given[], { timeoutMs, front }: Patience): Promise<void> {

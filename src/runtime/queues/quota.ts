@@ -16,7 +16,7 @@ export class Quota {
     private readonly flag: string,
   ) {}
 
-  /** What is given back was within the limit once, and others may have taken its room since. */
+  /** What is given back may go to twice the limit: it was within it once, and others may have taken its room since. */
   check(bytes: number, isGivenBack: boolean): void {
     if (this.used + bytes > this.limit * (isGivenBack ? 2 : 1))
       throw exhausted(`${this.holders} may hold ${this.limit} bytes together (${this.flag}).`);

@@ -1,4 +1,5 @@
 /** The tensors that this task's devices have sent, and that nobody has received yet. */
+import { getOrInsert } from '../../protocol/maps.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import type { Wait } from './blocking.js';
 import { Channel } from './channel.js';
@@ -55,7 +56,7 @@ export class Rendezvous {
   }
 
   #channelFor(key: string): Channel<Parcel> {
-    return this.#channels.get(key) ?? this.#channels.set(key, new Channel(Infinity)).get(key)!;
+    return getOrInsert(this.#channels, key, () => new Channel(Infinity));
   }
 
   #tidy(key: string): void {

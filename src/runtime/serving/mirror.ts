@@ -1,17 +1,15 @@
 /** The chief's functions as another task has them: copies in memory, each checked with the chief before every use. */
 import { setTimeout as sleep } from 'node:timers/promises';
-import { EagerError, type ErrorBody } from '../../protocol/errors.js';
-import { parseJson } from '../../protocol/json-input.js';
+import { EagerError } from '../../protocol/errors.js';
 import { batchingHeader, settingsOf, type Batching } from '../../protocol/served.js';
 import type { Cluster } from '../cluster/cluster.js';
-import type { Peer } from '../cluster/peer.js';
+import { errorIn, type Peer } from '../cluster/peer.js';
 import { checkName, ServedFunctions, whyUnservable, type RegistrySetup } from './registry.js';
 
 /** Only to give back the memory and the engine of a function that was deleted, and that nobody asks for any more. */
 const sweepMilliseconds = 5000;
 
 const pathOf = (name: string): string => `/v1/functions/${encodeURIComponent(name)}`;
-const errorIn = (body: Buffer): EagerError => EagerError.fromBody((parseJson(body) as { error: ErrorBody }).error);
 
 export class MirroredFunctions extends ServedFunctions {
   override readonly isMirror = true;

@@ -111,6 +111,7 @@ export class ServedFunctions {
   async delete(name: string): Promise<void> {
     await this.lookFor(name);
     await this.#inTurn(name, async () => {
+      // It throws for an unknown name. A file that could not be loaded is not served, and may still be deleted.
       if (!this.#sources.has(name)) this.get(name);
       await this.setup.files?.remove(name).catch((error: unknown) => {
         throw within(`Removing ${quote(name)} from --data-dir`, error);
@@ -204,10 +205,9 @@ export class ServedFunctions {
   #report(name: string | undefined, error: unknown): void {
     const { log } = this.setup;
     if (this.closed) return;
-    const { message } = publicError(
-      error,
-      (bug) => this.#troubles.has(name) || log.error({ err: bug }, 'loading failed unexpectedly'),
-    );
+    const { message } = publicError(error, (bug) => {
+      if (!this.#troubles.has(name)) log.error({ err: bug }, 'loading failed unexpectedly');
+    });
     if (this.#troubles.get(name) === message) return;
     this.#troubles.set(name, message);
     log.warn({ function: name, cause: message }, name === undefined ? 'data folder not read' : 'function not loaded');

@@ -6,7 +6,7 @@ import { create, fromBinary, toBinary } from '@bufbuild/protobuf';
 import { BinaryReader } from '@bufbuild/protobuf/wire';
 import { ModelProtoSchema } from 'onnx-buf';
 import { batching, type Batching } from '../../protocol/served.js';
-import { within } from '../../protocol/errors.js';
+import { labelled } from '../../protocol/errors.js';
 import { parseJson } from '../../protocol/json-input.js';
 import { validate } from '../../protocol/validate.js';
 
@@ -28,12 +28,10 @@ export function splitSettings(bytes: Uint8Array): { onnx: Uint8Array; settings: 
     const [entry] = fromBinary(ModelProtoSchema, bytes.subarray(start, reader.pos)).metadataProps;
     if (entry!.key !== key) continue;
     const [before, after] = [bytes.subarray(0, start), bytes.subarray(reader.pos)];
-    try {
-      const settings = validate(batching, parseJson(Buffer.from(entry!.value)), 'Its value');
-      return { onnx: after.length > 0 ? Buffer.concat([before, after]) : before, settings };
-    } catch (error) {
-      throw within(`The model's metadata "${key}"`, error);
-    }
+    const settings = labelled(`The model's metadata "${key}"`, () =>
+      validate(batching, parseJson(Buffer.from(entry!.value)), 'Its value'),
+    );
+    return { onnx: after.length > 0 ? Buffer.concat([before, after]) : before, settings };
   }
   return { onnx: bytes, settings: undefined };
 }

@@ -1,11 +1,9 @@
 /** The update rules, as PyTorch defines them. */
 import type { Command } from '../../protocol/commands.js';
 import { invalid } from '../../protocol/errors.js';
+import { slotsOf } from '../../protocol/optimizer-slots.js';
 import { larger, minus } from '../ops/sizes.js';
 import { op, type Term } from '../ops/term.js';
-
-/** The last parts of the names of an optimiser's state. */
-export const slotsOf = { momentum: ['momentum'], adam: ['step', 'mean', 'variance'] };
 
 type Settings = Command<'optimizer.step'>;
 

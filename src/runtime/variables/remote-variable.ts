@@ -1,5 +1,6 @@
 import type { Result } from '../../protocol/commands.js';
 import type { Dtype } from '../../protocol/dtypes.js';
+import { getOrInsert } from '../../protocol/maps.js';
 import { isConcrete } from '../../protocol/ports.js';
 import type { Shape } from '../../protocol/tensor.js';
 import { forward } from '../cluster/forward.js';
@@ -24,8 +25,8 @@ class RemoteValue {
 const identities = new WeakMap<RemoteTask, Map<string, RemoteValue>>();
 
 function identityOf(task: RemoteTask, shared: string): RemoteValue {
-  const values = identities.get(task) ?? identities.set(task, new Map()).get(task)!;
-  return values.get(shared) ?? values.set(shared, new RemoteValue()).get(shared)!;
+  const values = getOrInsert(identities, task, () => new Map());
+  return getOrInsert(values, shared, () => new RemoteValue());
 }
 
 /** A session's name for a shared value that another task has. Each read of it is a tensor there. */

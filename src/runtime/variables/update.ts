@@ -1,4 +1,5 @@
 /** Changes several variables at once: private and shared alike, on this task and on others. */
+import { getOrInsert } from '../../protocol/maps.js';
 import { forward, operandOn } from '../cluster/forward.js';
 import type { Context } from '../commands/context.js';
 import { EagerEmitter } from '../emitter.js';
@@ -30,7 +31,7 @@ export async function withLocks<Result>(
   const byTask = new Map<string, Variable[]>();
   for (const variable of variables.filter((each) => !(each instanceof PrivateVariable))) {
     const task = variable instanceof RemoteVariable ? variable.device.task.name : context.session.remote.cluster.name;
-    (byTask.get(task) ?? byTask.set(task, []).get(task)!).push(context.hold(variable));
+    getOrInsert(byTask, task, () => []).push(context.hold(variable));
   }
   const locks: Lock[] = [];
   if (byTask.size === 0) return update((values) => assignAll(context, locks, values));

@@ -9,13 +9,14 @@ import {
   readNpyHeader,
   readNpyString,
   rowMajorRange,
+  swapByteOrder,
   type NpyHeader,
   type NpyLayout,
 } from '../../protocol/npy.js';
 import { checkByteLength, elementCount, formatShape } from '../../protocol/tensor.js';
 import type { StoredFile } from '../location.js';
 import { pieceBytes, type Checkpoint, type StoredTensor } from './checkpoint.js';
-import { labelledPieces, readPieces, restoredPiece, swapByteOrder, tensorIn, unrestorable } from './pieces.js';
+import { labelledPieces, readPieces, restoredPiece, tensorIn, unrestorable } from './pieces.js';
 import { refuseArchive } from './signatures.js';
 import { readZip, type Content } from './zip.js';
 
@@ -47,7 +48,8 @@ export async function openNpz(file: StoredFile): Promise<Checkpoint> {
   for (const [path, content] of arrays) {
     const array = await readArray(file.uri, path.replace(extension, ''), content);
     tensors.set(array.name, array);
-    if ((headersBytes += content.size - array.storedBytes) > maximumHeadersBytes) {
+    headersBytes += content.size - array.storedBytes;
+    if (headersBytes > maximumHeadersBytes) {
       throw exhausted(`Reading ${quote(file.uri)}: Its headers pass the limit of ${maximumHeadersBytes} bytes.`);
     }
   }
@@ -158,7 +160,8 @@ async function stringsOf(content: Content, header: NpyHeader): Promise<string[]>
       ? rowMajorRange(whole, shape, width, index, 1)
       : whole.subarray(index * width, (index + 1) * width);
     strings.push(readNpyString(padded, unit));
-    checkByteLength(dtype, shape, (textBytes += Buffer.byteLength(strings[index]!)), Infinity);
+    textBytes += Buffer.byteLength(strings[index]!);
+    checkByteLength(dtype, shape, textBytes, Infinity);
     if (strings.length % stringsPerTurn === 0) await setImmediate();
   }
   discard(whole);

@@ -6,8 +6,6 @@ import { bytesOf, viewAs } from '../../protocol/tensor.js';
 import type { StoredFile } from '../location.js';
 import { pieceBytes } from './checkpoint.js';
 
-export { swapByteOrder } from '../../protocol/npy.js';
-
 /** How many reads are under way while a piece is being used. */
 const readAhead = 2;
 

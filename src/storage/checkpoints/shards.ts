@@ -1,6 +1,7 @@
 /** A set of safetensors files, whose `*.index.json` says which of them holds each tensor. */
 import { isDeepStrictEqual } from 'node:util';
 import { corrupt, EagerError, exhausted, invalid, labelled, quote } from '../../protocol/errors.js';
+import { getOrInsert } from '../../protocol/maps.js';
 import { isRecord } from '../../protocol/validate.js';
 import type { Location, StoredFile } from '../location.js';
 import type { Checkpoint, StoredTensor } from './checkpoint.js';
@@ -57,8 +58,7 @@ async function readIndex(index: StoredFile, folder: Location): Promise<Shard[]> 
   const namesByPath = new Map<string, string[]>();
   for (const [name, path] of Object.entries(parsed.weight_map)) {
     if (typeof path !== 'string') throw corrupt(`It gives ${quote(path)} as the file that holds ${quote(name)}.`);
-    if (!namesByPath.has(path)) namesByPath.set(path, []);
-    namesByPath.get(path)!.push(name);
+    getOrInsert(namesByPath, path, () => []).push(name);
   }
   if (namesByPath.size > maximumShards) {
     throw exhausted(`It names ${namesByPath.size} shards, and the limit is ${maximumShards}.`);
@@ -91,7 +91,8 @@ class ShardFiles {
     this.#open.add(file);
     try {
       const entries = await entriesOf(file, shard.names);
-      if (!isDeepStrictEqual(entries, (shard.entries ??= entries))) {
+      shard.entries ??= entries;
+      if (!isDeepStrictEqual(entries, shard.entries)) {
         throw new EagerError('ABORTED', 'The file was replaced while it was read.', { retryable: true });
       }
       return file;

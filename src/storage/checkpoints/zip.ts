@@ -3,6 +3,7 @@ import { pipeline } from 'node:stream/promises';
 import { crc32, createInflateRaw } from 'node:zlib';
 import yauzl from 'yauzl';
 import { corrupt, EagerError, exhausted, quote } from '../../protocol/errors.js';
+import { inParts } from '../in-parts.js';
 import type { StoredFile } from '../location.js';
 import { pieceBytes } from './checkpoint.js';
 import { readPieces } from './pieces.js';
@@ -102,7 +103,7 @@ class Member implements Content {
   async *pieces(offset: number): AsyncGenerator<Buffer> {
     let checksum = crc32(await this.start(offset));
     const pieces = this.#isDeflated()
-      ? this.#inflatedPieces(offset)
+      ? inParts(this.#inflatedFrom(offset), this.size - offset, pieceBytes)
       : readPieces(this.file, this.offset + offset, this.size - offset);
     for await (const piece of pieces) {
       checksum = crc32(piece, checksum);
@@ -131,22 +132,14 @@ class Member implements Content {
   }
 
   /** Stops inflating as soon as there is more than was declared. */
-  async *#inflatedPieces(offset: number): AsyncGenerator<Buffer> {
+  async *#inflatedFrom(offset: number): AsyncGenerator<Buffer> {
     const compressed = readPieces(this.file, this.offset, this.entry.compressedSize);
-    let piece: Buffer | undefined;
-    let [position, filled] = [0, 0];
+    let position = 0;
     for await (const chunk of inflated(compressed, Math.min(this.size + 64, inflatedChunkBytes))) {
       if (position + chunk.byteLength > this.size) throw corrupt(`It inflates to more than its ${this.size} bytes.`);
-      for (let taken = Math.max(offset - position, 0); taken < chunk.byteLength;) {
-        piece ??= Buffer.allocUnsafeSlow(Math.min(pieceBytes, this.size - position - taken));
-        const copied = chunk.copy(piece, filled, taken);
-        taken += copied;
-        filled += copied;
-        if (filled < piece.byteLength) continue;
-        yield piece;
-        [piece, filled] = [undefined, 0];
-      }
+      const skipped = Math.max(offset - position, 0);
       position += chunk.byteLength;
+      yield chunk.subarray(skipped);
     }
     if (position < this.size) throw corrupt(`It inflates to ${position} of its ${this.size} bytes.`);
   }

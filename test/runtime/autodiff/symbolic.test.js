@@ -1,5 +1,6 @@
 import t from 'tap';
 import { checkTracedGradients, compareTraced, randomSource } from '../../gradient-check.js';
+import { call } from '../../models.js';
 import { anyServer, assign, gradient, op, read, tape, tensor, variable } from '../../support.js';
 
 const server = await anyServer(t);
@@ -12,7 +13,6 @@ const use = (op, inputs, attrs, rest) => ({ op, inputs, attrs, fixed: [], ...res
 const start = (name, inputs) => ({ type: 'trace.start', name, inputs });
 const port = (name, shape, dtype = 'float32') => ({ name, dtype, shape });
 const end = (...outputs) => ({ type: 'trace.end', outputs });
-const call = (name, inputs, outputs) => ({ type: 'call', function: name, inputs, outputs });
 
 const image = [floats(2, 2, 5, 6), floats(3, 2, 2, 3), floats(3)];
 const strided = { strides: [2, 2], pads: [1, 0, 0, 1] };
@@ -82,16 +82,16 @@ t.test('one trace sums a size only in the calls where it is broadcast', async (t
     op('Mul', ['a', 'b'], ['y']),
     gradient('t', ['y'], ['a'], { outputs: ['da'] }),
     end('da'),
-    call('f', [[1], [2, 3]], ['summed']),
+    call('f', [[1], [2, 3]], { outputs: ['summed'] }),
     call(
       'f',
       [
         [1, 1],
         [2, 3],
       ],
-      ['kept'],
+      { outputs: ['kept'] },
     ),
-    call('f', [[1, 1], [2]], ['spread']),
+    call('f', [[1, 1], [2]], { outputs: ['spread'] }),
     ['summed', 'kept', 'spread'].map((name) => read(name)),
   );
   t.strictSame(error ?? results.slice(-3).map(({ data }) => data), [[5], [2, 3], [2, 2]]);

@@ -1,5 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import t from 'tap';
+import { call } from '../../models.js';
 import {
   assign,
   dequeue,
@@ -29,7 +30,6 @@ const { tasks } = await serveCluster(t, { worker: 3 }, { flags, token: 'secret' 
 const cpus = tasks.map(({ name }) => `${name}/device:CPU:0`);
 const on = (task) => ({ device: `/job:worker/task:${task}` });
 const copy = (from, name, task, rest) => ({ type: 'copy', from, name, ...on(task), ...rest });
-const call = (name, inputs, outputs, rest) => ({ type: 'call', function: name, inputs, outputs, ...rest });
 const sync = { type: 'sync' };
 const held = async () => (await tasks[0].call('GET', '/v1/devices')).devices.map(({ tensors }) => tensors);
 
@@ -61,13 +61,13 @@ for (const async of [false, true]) {
       await session.run(square, put('left', M, on(0)), put('right', M, on(2)));
       const { results } = await session.run(
         op('MatMul', ['left', 'right'], ['x'], on(1)),
-        call('square', ['left', 'right'], ['y'], on(1)),
+        call('square', ['left', 'right'], { outputs: ['y'], ...on(1) }),
       );
       t.match(results, [{ outputs: [{ device: cpus[1] }] }, { outputs: [{ device: cpus[1] }] }]);
       t.strictSame(await values(read('x'), read('y')), [MM, MM]);
 
       const ahead = Array.from({ length: 50 }, (_, index) => copy('left', `$ahead${index}`, 2));
-      for (const use of [op('MatMul', ['left', '$late'], 1), call('square', ['left', '$late'], 1)]) {
+      for (const use of [op('MatMul', ['left', '$late'], 1), call('square', ['left', '$late'], { outputs: 1 })]) {
         t.strictSame(await values(ahead, copy('left', '$late', 2), { ...use, ...on(1), fetch: true }), [MM]);
       }
     }
@@ -84,7 +84,7 @@ for (const async of [false, true]) {
       parts.map((task) => variable(`v${task}`, task + 1, on(task))),
       { type: 'pack', name: 'packed', inputs: ['v0', 'v1', 'v2'] },
       traced('sum', { p: ['float32'] }, sum, 's'),
-      call('sum', ['packed'], 1, { fetch: true }),
+      call('sum', ['packed'], { outputs: 1, fetch: true }),
     ];
     t.strictSame(await values(commands), [[6]]);
   });
@@ -125,7 +125,7 @@ for (const async of [false, true]) {
       );
       const after = await values(read('m'));
       await session.run({ type: 'executor.clear' });
-      const inCall = await values(call('f', [[1, 2]], 1, { fetch: true }));
+      const inCall = await values(call('f', [[1, 2]], { outputs: 1, fetch: true }));
       await session.run({ type: 'executor.clear' });
       outcomes.push([
         failed,

@@ -1,4 +1,5 @@
 import { corrupt } from '../../../protocol/errors.js';
+import { getOrInsert } from '../../../protocol/maps.js';
 import type { Location, StoredFile } from '../../location.js';
 import type { Entry, Header } from './messages.js';
 
@@ -19,9 +20,7 @@ export class Shards {
 
   /** The file that has an entry's bytes, which is known to be long enough for them. */
   async open(entry: Entry): Promise<StoredFile> {
-    const opening = this.#files.get(entry.shard) ?? this.locate(entry).open();
-    this.#files.set(entry.shard, opening);
-    const file = await opening;
+    const file = await getOrInsert(this.#files, entry.shard, () => this.locate(entry).open());
     if (entry.offset + entry.size > file.size) {
       throw corrupt(`It ends at byte ${entry.offset + entry.size}, but the file has only ${file.size} bytes.`);
     }

@@ -37,7 +37,10 @@ export async function* rowsOf(file: StoredFile): AsyncGenerator<Row> {
     if (++count > maximumRows) throw exhausted(`It has more than ${maximumRows} entries.`);
     yield row;
     bytesInTurn += row[0].length + row[1].length;
-    if (bytesInTurn >= bytesPerTurn) bytesInTurn = await setImmediate(0);
+    if (bytesInTurn >= bytesPerTurn) {
+      bytesInTurn = 0;
+      await setImmediate();
+    }
   }
 }
 

@@ -1,9 +1,10 @@
 import type { Dtype } from '../../../protocol/dtypes.js';
 import { corrupt, exhausted, labelled } from '../../../protocol/errors.js';
 import { maximumRank, maximumStringBytes, stringOverhead } from '../../../protocol/limits.js';
+import { swapByteOrder } from '../../../protocol/npy.js';
 import { elementCount, sameShape, type Shape } from '../../../protocol/tensor.js';
 import type { StoredTensor } from '../checkpoint.js';
-import { restoredPiece, swapByteOrder, tensorIn, unrestorable } from '../pieces.js';
+import { restoredPiece, tensorIn, unrestorable } from '../pieces.js';
 import type { Entry, Extent } from './messages.js';
 import { joinedPieces, type Part } from './parts.js';
 import type { Shards } from './shards.js';
