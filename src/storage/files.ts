@@ -70,7 +70,8 @@ export class Files implements Mounts {
 
   isAllowed(address: Address): boolean {
     const { buckets = [] } = this.setup;
-    const isRemote = address.scheme !== 'file' && this.#mounts.has(address.scheme);
+    const { scheme } = address;
+    const isRemote = objectStores.has(scheme) || (scheme !== 'file' && this.#mounts.has(scheme));
     return !isRemote || buckets === 'any' || isListed(address, buckets);
   }
 
