@@ -1,9 +1,10 @@
 /** Moves stored tensors to devices, with only a few pieces in the server at a time. */
 import { discard } from '../../protocol/discard.js';
 import { widthOf, type Dtype, type FixedDtype } from '../../protocol/dtypes.js';
-import { EagerError, exhausted, labelled, quote } from '../../protocol/errors.js';
+import { exhausted, labelled, quote } from '../../protocol/errors.js';
 import { checkByteLength, elementCount, viewAs, type HostTensor } from '../../protocol/tensor.js';
 import { pieceBytes, type StoredTensor } from '../../storage/checkpoints/checkpoint.js';
+import { unrestorable } from '../../storage/checkpoints/pieces.js';
 import type { StoredFile } from '../../storage/location.js';
 import type { Context } from '../commands/context.js';
 import type { Device } from '../devices/device.js';
@@ -20,7 +21,7 @@ const windowBytes = 2 * pieceBytes;
 
 export function dtypeOf({ name, dtype, storedDtype }: StoredTensor): Dtype {
   if (dtype) return dtype;
-  throw new EagerError('UNIMPLEMENTED', `The tensor ${quote(name)} is ${storedDtype}, which a session cannot hold.`);
+  throw unrestorable(storedDtype).within(`The tensor ${quote(name)}`);
 }
 
 /** What it will take once it is restored. For strings that is an estimate. */
