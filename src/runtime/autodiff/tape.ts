@@ -172,7 +172,7 @@ function keptBy(keeps: Keeps | undefined, { inputs, outputs }: OpUse | CallUse, 
   const kept = new Set<Handle>();
   if (keeps === undefined) return kept;
   for (const [position, input] of inputs.entries()) {
-    const needed = keeps === 'others' ? from.some((other, at) => other && at !== position) : keeps === 'inputs';
+    const needed = keeps === 'others' ? from.some((other, index) => other && index !== position) : keeps === 'inputs';
     if (input && (needed || keeps === 'everything' || !isFloat(input.dtype))) kept.add(input);
   }
   for (const output of outputs) {

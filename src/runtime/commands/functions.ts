@@ -8,7 +8,7 @@ import { anatomyOf, cut } from '../functions/anatomy.js';
 import { exportFunction } from '../functions/export.js';
 import { GraphFunction, type Capture } from '../functions/function.js';
 import { importFunction } from '../functions/import.js';
-import { bindFunction, findFunction, signatureOf, withFunctions } from '../functions/registry.js';
+import { bindFunction, findFunction, functionSignature, withFunctions } from '../functions/registry.js';
 import { PrivateVariable } from '../variables/variable.js';
 import type { Context, Handlers } from './context.js';
 import { chargeReply, checkEncoding } from './reads.js';
@@ -48,7 +48,7 @@ export const functionHandlers: Handlers<Types> = {
       context.task.waits = true;
       const described = await withFunctions(context, [command.name], () => findFunction(context, command.name));
       const anatomy = command.values ? await context.waitFor(anatomyOf(described, context.session.devices[0])) : {};
-      return () => ({ ...signatureOf(command.name, described), ...anatomy });
+      return () => ({ ...functionSignature(command.name, described), ...anatomy });
     }),
 
   'function.cut': (command, context) =>

@@ -1,4 +1,4 @@
-import { storage, type FixedDtype } from '../../protocol/dtypes.js';
+import { widthOf, type FixedDtype } from '../../protocol/dtypes.js';
 import { byteLengthOf, elementCount, type FixedData, type HostTensor, type Shape } from '../../protocol/tensor.js';
 
 /** Memory on a GPU. It is freed with its last reference. */
@@ -19,7 +19,7 @@ export class GpuTensor implements HostTensor {
     readonly shape: Shape,
     readonly buffer: GpuBuffer,
   ) {
-    this.byteLength = elementCount(shape) * storage[dtype].BYTES_PER_ELEMENT;
+    this.byteLength = elementCount(shape) * widthOf(dtype);
   }
 
   get data(): FixedData {

@@ -1,7 +1,7 @@
 /** Looks inside a function: lists its nodes and values, and cuts a part out. */
 import type { FunctionSignature } from '../../protocol/commands.js';
 import { dtypeOfOnnxNumber } from '../../protocol/dtypes.js';
-import { EagerError, invalid, quote } from '../../protocol/errors.js';
+import { invalid, quote, unknownName } from '../../protocol/errors.js';
 import type { Port } from '../../protocol/ports.js';
 import { findRepeat } from '../../protocol/repeats.js';
 import { didYouMean } from '../../protocol/suggest.js';
@@ -93,7 +93,7 @@ function portsFor(field: string, names: readonly string[], values: ReadonlyMap<s
     const value = values.get(name);
     if (!value) {
       const message = `It has no value ${quote(name)}.${didYouMean(name, values.keys())} function.describe lists them.`;
-      throw new EagerError('NOT_FOUND', message, { reason: 'NAME_UNKNOWN', subject: name });
+      throw unknownName(name, message);
     }
     if (!value.dtype) throw invalid(`The value ${quote(name)} is of a type that a session can't hold.`);
     return { ...value, dtype: value.dtype };

@@ -1,5 +1,5 @@
 /** The checks that an engine makes around an eager op, as far as a trace knows enough for them. */
-import { dtypeOfOnnxNumber, storage, type Dtype } from '../../protocol/dtypes.js';
+import { dtypeOfOnnxNumber, widthOf, type Dtype } from '../../protocol/dtypes.js';
 import { isConcrete, type Dimension } from '../../protocol/ports.js';
 import { checkByteLength, elementCount, type HostTensor } from '../../protocol/tensor.js';
 import type { Node } from '../ops/graph.js';
@@ -42,6 +42,6 @@ export function guardTraced(node: Node, values: readonly Traced[]): void {
 
 export function checkKnownSize(dtype: Dtype, shape: readonly Dimension[] | undefined, limit: number): void {
   if (!isConcrete(shape)) return;
-  const elementBytes = dtype === 'string' ? 0 : storage[dtype].BYTES_PER_ELEMENT;
+  const elementBytes = dtype === 'string' ? 0 : widthOf(dtype);
   checkByteLength(dtype, shape, elementCount(shape) * elementBytes, limit);
 }

@@ -52,9 +52,9 @@ export function bindFunction(
   session.functionBytes += weightBytes;
   made.onFreed = () => (session.functionBytes -= weightBytes);
   shared.names.bind(task, name, made, replace);
-  return signatureOf(name, made);
+  return functionSignature(name, made);
 }
 
-export function signatureOf(name: string, { inputs, outputs, variableNames }: GraphFunction): FunctionSignature {
+export function functionSignature(name: string, { inputs, outputs, variableNames }: GraphFunction): FunctionSignature {
   return { name, inputs, outputs, variables: variableNames };
 }

@@ -24,8 +24,8 @@ function wireTypeOf({ message, scalar }: DescField): WireType {
 function packedCost(wireType: WireType, bytes: Uint8Array): number {
   if (wireType !== WireType.Varint) return (bytes.length / (wireType === WireType.Bit32 ? 4 : 8)) * heapBytes.float;
   let count = 0;
-  for (let at = 0; at < bytes.length && count <= maximumHeapBytes / heapBytes.integer; at++)
-    if (bytes[at]! < 0x80) count++;
+  for (let offset = 0; offset < bytes.length && count <= maximumHeapBytes / heapBytes.integer; offset++)
+    if (bytes[offset]! < 0x80) count++;
   return count * heapBytes.integer;
 }
 

@@ -10,7 +10,7 @@ import {
   type SparseTensorProto,
   type TensorProto,
 } from 'onnx-buf';
-import { storage } from '../../protocol/dtypes.js';
+import { storage, widthOf } from '../../protocol/dtypes.js';
 import { EagerError, invalid, quote, within } from '../../protocol/errors.js';
 import { bytesOf, elementCount, formatShape } from '../../protocol/tensor.js';
 import { maximumModelBytes, modelTooLarge } from './decode.js';
@@ -144,13 +144,13 @@ function densify({ values, indices, dims }: SparseTensorProto, grow: Grow): Tens
   const places = Array.from<unknown, number>((indices && tensorFromProto(indices)?.data) ?? [], Number);
   // An index is either a position among all the elements, or one coordinate for each axis.
   const limits = indices?.dims.length === 2 ? shape : [elementCount(shape)];
-  const isInside = (place: number, at: number) =>
-    Number.isInteger(place) && place >= 0 && place < limits[at % limits.length]!;
+  const isInside = (place: number, index: number) =>
+    Number.isInteger(place) && place >= 0 && place < limits[index % limits.length]!;
   if (places.length !== count * limits.length || !places.every(isInside)) {
     throw invalid(`${subject} has indices that do not place its ${count} values in the shape ${formatShape(shape)}.`);
   }
 
-  const width = storage[given.dtype].BYTES_PER_ELEMENT;
+  const width = widthOf(given.dtype);
   grow(elementCount(shape) * width);
   const data = new storage[given.dtype](elementCount(shape));
   const [source, target] = [bytesOf(given.data), bytesOf(data)];

@@ -38,8 +38,8 @@ export const classicalRules: Rules = {
 
   // Each input is cut, or padded with zeros, to its stated width.
   FeatureVectorizer: composite<{ inputdimensions: number[] }>(({ inputs, attributes }) => {
-    const parts = inputs.map(asExamples).map((part, at) => {
-      const width = attributes.inputdimensions[at]!;
+    const parts = inputs.map(asExamples).map((part, position) => {
+      const width = attributes.inputdimensions[position]!;
       return part.op('Slice', [0, width, 1]).op('Pad', [[0, 0, 0, larger(minus(width, part.shape[1]!), 0)]]);
     });
     return [op('Concat', parts, { axis: 1 })];

@@ -123,18 +123,19 @@ function stretchesOf({
 }: Backward<ResizeAttributes>): Stretch[] {
   const axes = attributes.axes?.map((axis) => x.axis(axis)) ?? range(x.rank);
   const crops = attributes.coordinate_transformation_mode === 'tf_crop_and_resize' && roi?.size;
-  const region = (at: number) => (crops ? [0, roi.values[at]!, 1, roi.values[axes.length + at]!] : null);
+  const region = (position: number) =>
+    crops ? [0, roi.values[position]!, 1, roi.values[axes.length + position]!] : null;
 
   if (scales?.size) {
-    return scales.values.map((scale, at) => {
-      const operands = [region(at), [doubledRow.to, scale]];
-      return { axis: axes[at]!, scale, height: doubledRow.from, operands, attributes };
+    return scales.values.map((scale, position) => {
+      const operands = [region(position), [doubledRow.to, scale]];
+      return { axis: axes[position]!, scale, height: doubledRow.from, operands, attributes };
     });
   }
 
   // Where the aspect ratio is kept, one axis decides the scale of all, so it is the height of every image.
-  const changes = sizes!.asSizes.map((to, at) => {
-    const from = x.shape[axes[at]!]!;
+  const changes = sizes!.asSizes.map((to, position) => {
+    const from = x.shape[axes[position]!]!;
     // An axis that keeps its size, as the batch does, need not have a fixed one.
     return !isFixed([to]) && isSame(from, to) ? { from: 1, to: 1 } : { from: fixed(from), to: fixed(to) };
   });
@@ -144,10 +145,10 @@ function stretchesOf({
     not_smaller: byScale.at(-1),
   };
   const decider = deciders[attributes.keep_aspect_ratio_policy ?? 'stretch'];
-  return changes.map((change, at) => {
+  return changes.map((change, position) => {
     const [{ from, to }, column] = [decider ?? change, decider ?? doubledRow];
-    const operands = [region(at), null, [column.to, change.to]];
-    return { axis: axes[at]!, scale: to / from, height: column.from, operands, attributes };
+    const operands = [region(position), null, [column.to, change.to]];
+    return { axis: axes[position]!, scale: to / from, height: column.from, operands, attributes };
   });
 }
 

@@ -108,8 +108,8 @@ function valueIn(slot: number, { dtype }: Value): Value {
 /** A member's lowered nodes, with its inputs and outputs named by slot, and its inner values apart from others'. */
 function nodesOf({ program: { graph, lowered }, inputs, firstOutput }: Member): Node[] {
   const ports = new Map([
-    ...graph.inputs.map((input, at) => [input.name, valueIn(inputs[at]!, input)] as const),
-    ...graph.outputs.map((output, at) => [output.name, valueIn(firstOutput + at, output)] as const),
+    ...graph.inputs.map((input, position) => [input.name, valueIn(inputs[position]!, input)] as const),
+    ...graph.outputs.map((output, position) => [output.name, valueIn(firstOutput + position, output)] as const),
   ]);
   const renamed = (value: Value | null): Value | null =>
     value && (ports.get(value.name) ?? { ...value, name: `${firstOutput}/${value.name}` });
