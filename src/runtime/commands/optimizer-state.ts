@@ -106,7 +106,7 @@ function isStale(state: Variable, variable: Variable): boolean {
   return state instanceof SharedVariable && state.identity.deleted;
 }
 
-/** Whether restored state is not where its weight is: it is private to a shared weight, or on another device. */
+/** Whether restored state is not where its weight is, because that is shared or on another device. */
 function isAstray(state: Variable, variable: Variable): boolean {
   return !(variable instanceof PrivateVariable) || state.summary.place !== variable.summary.place;
 }
