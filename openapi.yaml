@@ -1199,6 +1199,24 @@ paths:
             application/json:
               schema:
                 $ref: "#/components/schemas/Failure"
+  /metrics:
+    get:
+      operationId: getMetrics
+      summary: This task's metrics, in Prometheus's text format. A tenant's token shows only that tenant's
+      responses:
+        "200":
+          description: Done
+          content:
+            text/plain:
+              schema:
+                type: string
+                format: binary
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
   /v1/sessions/{id}/stream:
     get:
       operationId: openStream

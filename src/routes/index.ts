@@ -8,6 +8,7 @@ import { sessionOf } from './execute.js';
 import { functionRoutes } from './functions.js';
 import { healthRoutes } from './health.js';
 import { inferenceRoutes } from './inference.js';
+import { metricsRoutes } from './metrics.js';
 import { queueRoutes } from './queues.js';
 import type { Call, Route, ServerState } from './route.js';
 import { sessionlessRoutes } from './sessionless.js';
@@ -27,6 +28,7 @@ export const routes: readonly Route[] = [
   ...functionRoutes,
   ...inferenceRoutes,
   ...healthRoutes,
+  ...metricsRoutes,
 ];
 export const streamPath = '/v1/sessions/:id/stream';
 

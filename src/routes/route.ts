@@ -21,6 +21,8 @@ declare module 'fastify' {
 /** What a route may know of the server as a whole. */
 export interface ServerState {
   readonly ready: boolean;
+  /** What a tenant may see, or with none, what the holder of `--metrics-token` may. */
+  metrics(reader: Tenant | undefined): Promise<string>;
 }
 
 export interface Call {
@@ -43,7 +45,8 @@ export interface Route {
   takes?: 'bytes' | 'compressed bytes';
   /** Media types besides JSON, for the body of a PUT, the reply to a GET, or both of a POST. */
   binaryTypes?: readonly string[];
-  replies: Readonly<Record<number, z.ZodType>>;
+  /** A reply that is never JSON has no schema. */
+  replies: Readonly<Record<number, z.ZodType | undefined>>;
   /** Whether callers need no token. */
   open?: true;
   /** Whether the other tasks of a cluster pass it on to the chief. */

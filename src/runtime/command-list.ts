@@ -82,6 +82,7 @@ export class CommandList implements Whole {
     } catch (error) {
       this.#malformed = session.toPublicError(error);
     }
+    session.tenant.tally.countList(inputs, commands);
     this.#parts = partsOf(this, commands);
     this.#unaccepted = this.#parts.length;
     for (const part of this.#parts) {
@@ -310,6 +311,7 @@ export class CommandList implements Whole {
 
   readonly #onSettled = (task: Task): void => {
     const { part, error, index } = task;
+    if (error) this.session.tenant.tally.countFailure(task.input, error.code);
     if (error && !bearing(this.#failure, index)) {
       if (error.code === 'CANCELLED' && error.reason !== 'QUEUE_CLOSED') this.#stopAfter(index, error);
       else if (part?.executor?.async === false) this.#stopAfter(index, aborted(error));

@@ -9,6 +9,7 @@ import type { Cluster } from './cluster/cluster.js';
 import { RemoteTasks } from './cluster/remote-tasks.js';
 import type { Sources } from './cluster/sources.js';
 import { CommandList, type ListObserver } from './command-list.js';
+import type { CommandTally } from './command-tally.js';
 import type { ListOptions } from './commands/context.js';
 import { describeDevice, type Device, type Place } from './devices/device.js';
 import { Draws } from './draws.js';
@@ -33,6 +34,9 @@ export interface Surroundings {
   readonly functions: ServedFunctions;
   readonly files: Files;
   readonly limits: Limits;
+  readonly tally: CommandTally;
+  /** Every session that is not closed, even one that has no id. */
+  readonly liveSessions: Set<Session>;
   /** The one that the list of devices gives. */
   incarnationOf(device: Place): string;
 }
@@ -96,6 +100,7 @@ export class Session {
     // Whatever keeps the session busy starts the timer again when it ends.
     const expire = (): void => void (this.#lists.size + this.#holders.size === 0 && onIdle?.());
     this.#idleTimer = onIdle && setTimeout(expire, options.idleSeconds * 1000).unref();
+    tenant.liveSessions.add(this);
   }
 
   get functions(): ServedFunctions {
@@ -188,6 +193,7 @@ export class Session {
   close(reason: EagerError): void {
     if (this.#closed) return;
     this.#closed = reason;
+    this.tenant.liveSessions.delete(this);
     clearTimeout(this.#idleTimer);
     if (this.#lists.size > 0) {
       const cancelled = new EagerError('CANCELLED', reason.message, { reason: reason.reason });

@@ -10,6 +10,7 @@ import type { Files } from '../storage/files.js';
 import type { FunctionFiles } from '../storage/function-files.js';
 import type { Cluster } from './cluster/cluster.js';
 import { Sources } from './cluster/sources.js';
+import { CommandTally } from './command-tally.js';
 import { usableCores } from './devices/cores.js';
 import { describeDevice, type Place } from './devices/device.js';
 import { EnginePool, type Purpose } from './devices/engine-pool.js';
@@ -54,6 +55,8 @@ export class Tenant implements Surroundings {
   readonly sources: Sources;
   readonly files: Files;
   readonly functions: ServedFunctions;
+  readonly tally = new CommandTally();
+  readonly liveSessions = new Set<Session>();
   readonly #gpus: readonly SharedGpu[];
   readonly #sessions = new Map<string, Session>();
   readonly #ended = new LRUCache<string, keyof typeof closings>({ maxSize: 65_536, sizeCalculation: () => 1 });
@@ -113,6 +116,11 @@ export class Tenant implements Surroundings {
 
   get deviceKinds(): ReadonlyMap<string, DeviceKind> {
     return this.options.deviceKinds;
+  }
+
+  get pools(): [device: string, pool: EnginePool][] {
+    const gpus = this.#gpus.map(({ engines }, index): [string, EnginePool] => [`GPU:${index}`, engines]);
+    return [['CPU', this.engines], ...gpus];
   }
 
   incarnationOf({ name }: Pick<Place, 'name'>): string {

@@ -64,6 +64,11 @@ export class Access {
     throw denied(`This server does not answer to the name ${quote(name)}. Allow it with --allow-host.`);
   }
 
+  /** Whether the caller holds `--metrics-token`. */
+  isMonitor(headers: IncomingHttpHeaders): boolean {
+    return this.tenants.isMetricsToken(tokenIn(headers) ?? '');
+  }
+
   /** `takesPassword` is for pages, since a browser sends a password that it has been given with whatever a site asks for. */
   tenantOf(headers: IncomingHttpHeaders, takesPassword: boolean): Tenant {
     const { tenants } = this;

@@ -11,6 +11,8 @@ import { batchingHeader } from '../protocol/served.js';
 import { binaryTypes, raw } from '../routes/downloads.js';
 import { mountForwarding } from '../routes/forwarding.js';
 import { mountRoutes, routes, streamPath } from '../routes/index.js';
+import { metricsPath } from '../routes/metrics.js';
+import type { ServerState } from '../routes/route.js';
 import { Access } from './access.js';
 import type { Config } from './config.js';
 import { mountDocs } from './docs.js';
@@ -18,11 +20,13 @@ import { refuseUnreadable, sendError, unknownRoute } from './error-replies.js';
 import type { Membership } from './membership.js';
 import type { Tenants } from './tenants.js';
 import type { Tls } from './tls.js';
+import type { Traffic } from './traffic.js';
 
 export interface AppSetup {
   config: Config;
   membership: Membership;
   tenants: Tenants;
+  traffic: Traffic;
   tls: Tls | undefined;
   log: FastifyBaseLogger;
 }
@@ -49,7 +53,8 @@ function noSchemas(): never {
 
 const openPaths = new Set(routes.filter(({ open }) => open).map(({ path }) => path));
 
-export async function buildApp({ config, membership, tenants, tls, log }: AppSetup): Promise<FastifyInstance> {
+export async function buildApp(setup: AppSetup): Promise<FastifyInstance> {
+  const { config, membership, tenants, traffic, tls, log } = setup;
   const http = { IncomingMessage: Request };
   const app = Fastify({
     loggerInstance: log,
@@ -99,10 +104,11 @@ export async function buildApp({ config, membership, tenants, tls, log }: AppSet
     // `ws` closes the socket itself, with a code that says why.
     errorHandler: (error, _, request) => request.log.info({ cause: error.message }, 'stream failed'),
   });
+  app.addHook('onRequest', traffic.watch);
   await guard(app, new Access(config, membership, tenants));
   app.addHook('onRequest', refuseStrayUpgrade);
   if (membership.isClustered) mountForwarding(app);
-  mountRoutes(app, tenants);
+  mountRoutes(app, stateOf(setup));
   mountDocs(app);
   return app;
 }
@@ -112,6 +118,18 @@ const refuseStrayUpgrade: onRequestHookHandler = ({ ws, is404, routeOptions }, _
   if (ws && !is404 && routeOptions.url !== streamPath) throw invalid(`Only ${streamPath} is a WebSocket.`);
   done();
 };
+
+function stateOf({ tenants, traffic }: AppSetup): ServerState {
+  return {
+    get ready() {
+      return tenants.ready;
+    },
+    async metrics(reader) {
+      const { scrape } = await import('./metrics.js');
+      return reader && tenants.all.length > 1 ? scrape([reader], traffic) : scrape(tenants.all, traffic, this);
+    },
+  };
+}
 
 async function guard(app: FastifyInstance, access: Access): Promise<void> {
   app.addHook('onRequest', ({ id, headers, routeOptions }, reply, done) => {
@@ -129,7 +147,8 @@ async function guard(app: FastifyInstance, access: Access): Promise<void> {
   app.decorateRequest('tenant');
   app.addHook('onRequest', (request, _, done) => {
     const { url = '', config } = request.routeOptions;
-    if (!openPaths.has(url)) request.tenant = access.tenantOf(request.headers, config.isPage ?? false);
+    const needsNoTenant = openPaths.has(url) || (url === metricsPath && access.isMonitor(request.headers));
+    if (!needsNoTenant) request.tenant = access.tenantOf(request.headers, config.isPage ?? false);
     done();
   });
 }

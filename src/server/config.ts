@@ -13,6 +13,7 @@ export interface Config {
   blockCacheBytes: number;
   token?: string;
   tokensFile?: string;
+  metricsToken?: string;
   allowAnonymous: boolean;
   tlsCert?: string;
   tlsKey?: string;
@@ -173,6 +174,7 @@ export const serveOptions: readonly Option[] = [
   option('--tokens-file <path>', 'a JSON file that lists tenants, each with its tokens and buckets')
     .argParser(pathOf('file'))
     .conflicts(['token', 'bucket']),
+  option('--metrics-token <secret>', "a token that reaches only /metrics, and sees every tenant's series"),
   option('--allow-anonymous <on|off>', 'whether to listen beyond loopback with no token')
     .argParser(onOrOff)
     .default(false, 'off'),
@@ -225,5 +227,7 @@ export const serveOptions: readonly Option[] = [
 
 export function configFrom(values: Record<string, unknown>): Config {
   const limits = Object.fromEntries(limitOptions.map(({ key, option }) => [key, values[option.attributeName()]]));
-  return { ...values, token: secret('--token', values.token), limits } as Config;
+  const token = secret('--token', values.token);
+  const metricsToken = secret('--metrics-token', values.metricsToken);
+  return { ...values, token, metricsToken, limits } as Config;
 }

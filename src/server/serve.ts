@@ -10,6 +10,7 @@ import { createLog } from './log.js';
 import { Membership } from './membership.js';
 import { Tenants } from './tenants.js';
 import { Tls } from './tls.js';
+import { Traffic } from './traffic.js';
 
 /** Serves until SIGINT or SIGTERM. */
 export async function serve(config: Config): Promise<void> {
@@ -29,7 +30,8 @@ export async function serve(config: Config): Promise<void> {
   }
   try {
     // The first engine starts, and the stored functions load, while the web framework loads.
-    const building = import('./app.js').then(({ buildApp }) => buildApp({ config, membership, tenants, tls, log }));
+    const setup = { config, membership, tenants, traffic: new Traffic(), tls, log };
+    const building = import('./app.js').then(({ buildApp }) => buildApp(setup));
     const [app] = await Promise.all([building, tenants.start()]);
     await app.listen({ host, port });
     if (app.server instanceof TlsServer) void tls?.keepRenewed(app.server, log);

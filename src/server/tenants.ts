@@ -19,6 +19,7 @@ const digest = (text: string): Buffer => createHash('sha256').update(text).diges
 export class Tenants {
   readonly all: Tenant[] = [];
   readonly #keys: { readonly digest: Buffer; readonly tenant: Tenant }[] = [];
+  #metricsKey: Buffer | undefined;
 
   static async from(config: Config, membership: Membership, serverLog: Logger): Promise<Tenants> {
     const { tokensFile, dataDir, clustering, minimumClusterSize, constantFolding } = config;
@@ -62,6 +63,7 @@ export class Tenants {
       tenants.all.push(tenant);
       tenants.#keys.push(...tokens.map((token) => ({ digest: digest(token), tenant })));
     }
+    if (config.metricsToken !== undefined) tenants.#addMetricsToken(config.metricsToken);
     return tenants;
   }
 
@@ -80,6 +82,10 @@ export class Tenants {
     return this.#keys.filter((key) => timingSafeEqual(key.digest, given))[0]?.tenant;
   }
 
+  isMetricsToken(token: string): boolean {
+    return this.#metricsKey !== undefined && timingSafeEqual(this.#metricsKey, digest(token));
+  }
+
   /** One engine shows that ops can run. The other tenants get theirs when they first need one. */
   async start(): Promise<void> {
     await this.all[0]!.engines.start();
@@ -88,6 +94,12 @@ export class Tenants {
 
   close(): void {
     for (const tenant of this.all) tenant.close();
+  }
+
+  #addMetricsToken(token: string): void {
+    if (this.anonymous) throw new Error('--metrics-token needs --token or --tokens-file, or anyone can read /metrics.');
+    if (this.holderOf(token)) throw new Error("--metrics-token must differ from every tenant's token.");
+    this.#metricsKey = digest(token);
   }
 }
 

@@ -44,6 +44,9 @@ const restartMilliseconds = 1000;
 export class EnginePool {
   /** How many engines have died while they were leased. */
   deaths = 0;
+  /** How many have ended unasked, whether or not they were leased. */
+  losses = 0;
+  starts = 0;
 
   /** Oldest first, so that the engine with the warmest cache is the first to be reused. */
   readonly #members = new Set<Member>();
@@ -55,6 +58,13 @@ export class EnginePool {
   /** An op can wait for an engine that is starting, unless the last one failed to. */
   get ready(): boolean {
     return !this.#cannotStart || [...this.#members].some(({ engine }) => engine.ready);
+  }
+
+  /** How many engines there are for each use. */
+  get census(): Record<Member['group'], number> {
+    const census = { shared: 0, dedicated: 0, sessionless: 0, serving: 0, idle: 0, abandoned: 0 };
+    for (const { group } of this.#members) census[group]++;
+    return census;
   }
 
   get gpuBytes(): number {
@@ -149,11 +159,13 @@ export class EnginePool {
     const engine = new EngineProcess(this.options);
     const member: Member = { engine, group: 'idle', holders: new Set(), briefLeases: 0 };
     this.#members.add(member);
+    this.starts++;
     this.options.log.info({ engine: engine.pid }, 'engine started');
     engine.once('ready', () => (this.#cannotStart = false));
     engine.once('death', (cause) => {
       clearTimeout(member.timer);
       if (this.#members.delete(member)) {
+        this.losses++;
         this.#cannotStart ||= !engine.ready;
         this.options.log.warn({ engine: engine.pid, cause: cause.message }, 'engine died');
       }
