@@ -31,11 +31,13 @@ t.test("the manual's programs print what their comments say", async (t) => {
   const server = await anyServer(t);
   const programs = examplesIn('js');
   t.ok(programs.length > 0);
+  // It is inside the package, so that a program can import `eagerd/client`.
+  const cwd = t.testdir();
   for (const { code } of programs) {
     const input = code.replaceAll('http://127.0.0.1:8080', server.url);
     const printed = execFileSync(process.execPath, [...briefProgramFlags, '--input-type=module'], {
       input,
-      cwd: root,
+      cwd,
       timeout: 30_000,
       env: {},
     });
