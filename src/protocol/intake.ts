@@ -65,7 +65,7 @@ function hasRoom(socket: Socket): boolean {
 
 /**
  * Does what the `onread` option does. Only a socket's constructor takes that, and Node itself constructs the sockets
- * of a server and of a child process. Returns false where a socket's private parts are not those of Node 20 to 24.
+ * of a server and of a child process. Returns false where a socket's private parts are not those of Node 20 to 26.
  */
 function setOnread(
   socket: Socket,

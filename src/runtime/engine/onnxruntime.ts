@@ -89,6 +89,13 @@ function optionsOn({ provider, index, cpuNodes, kept }: Target, options: Options
   };
 }
 
+/** We keep float16 as its bits. The runtime gives a `Float16Array` where there is one, which is from Node 24 on. */
+function hostTensorOf({ type, dims, data }: Tensor): HostTensor {
+  if (type !== 'float16') return { dtype: type, shape: dims, data } as HostTensor;
+  const { buffer, byteOffset, length } = data as Uint16Array<ArrayBuffer>;
+  return { dtype: type, shape: dims, data: new Uint16Array(buffer, byteOffset, length) };
+}
+
 /** No input has this dtype and rank. */
 const misfit = { type: 'uint16', dims: new Array<number>(40).fill(0), data: new Uint16Array(0), location: 'cpu' };
 
@@ -153,10 +160,7 @@ export class CompiledModel {
       throw translateError(error);
     }
     if (this.target?.kept.length) return this.#adoptAll(results, inputs);
-    return this.#outputNames.map((name) => {
-      const { type, dims, data } = results[name]!;
-      return { dtype: type, shape: dims, data } as HostTensor;
-    });
+    return this.#outputNames.map((name) => hostTensorOf(results[name]!));
   }
 
   dispose(): void {
@@ -176,7 +180,7 @@ export class CompiledModel {
 
   #adopt(result: Tensor): HostTensor {
     const { type, dims, location } = result;
-    if (location === 'cpu') return { dtype: type, shape: dims, data: result.data } as HostTensor;
+    if (location === 'cpu') return hostTensorOf(result);
     this.#references++;
     const dispose = (): void => {
       result.dispose();
