@@ -7,6 +7,7 @@ export const defaultLimits = {
   uploadBytes: GiB,
   tensorBytes: 2 * GiB,
   sessionBytes: 16 * GiB,
+  tenantBytes: 64 * GiB,
   sharedBytes: 16 * GiB,
   unclaimedBytes: GiB,
   commands: 100_000,

@@ -151,6 +151,7 @@ export class Handle {
   #count(bytes: number): void {
     const home = this.#home!;
     home.bytes += bytes;
+    home.quota?.add(bytes);
     if (this.inHostMemory) home.hostBytes = (home.hostBytes ?? 0) + bytes;
   }
 

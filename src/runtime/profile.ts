@@ -7,11 +7,13 @@ import { byteLengthOf } from '../protocol/tensor.js';
 import { microseconds } from './clock.js';
 import type { Outcome } from './devices/device.js';
 import type { Timing } from './engine/wire.js';
+import type { Quota } from './quota.js';
 import type { Step } from './task.js';
 
 /** A shorter gap is the bookkeeping between two spans. */
 const leastWaitMicroseconds = 20;
 const maximumTracks = 1024;
+const eventBytes = 512;
 
 interface Span {
   readonly name: string;
@@ -35,8 +37,18 @@ export class Profile {
   readonly #start = microseconds();
   readonly #tracks = new Map<string, { readonly number: number; busyUntil: number }>();
   #events: TraceEvent[] | undefined = [];
+  #charged = 0;
 
-  constructor(private readonly maximumEvents: number) {}
+  /** Its events count towards `tenant` until it is closed. */
+  constructor(
+    private readonly maximumEvents: number,
+    private tenant: Quota | undefined,
+  ) {}
+
+  close(): void {
+    this.tenant?.add(-this.#charged);
+    this.tenant = undefined;
+  }
 
   /** What still runs on other executors is left out. */
   finish(): ProfileResult {
@@ -58,7 +70,7 @@ export class Profile {
     const tracks = this.#tracks;
     if (!events) return;
     const hasRoom = events.length < this.maximumEvents && (tracks.has(trackName) || tracks.size < maximumTracks);
-    if (!hasRoom) {
+    if (!hasRoom || (this.tenant && this.tenant.room < eventBytes)) {
       if (category !== 'wait') this.counts.droppedEvents++;
       return;
     }
@@ -68,6 +80,8 @@ export class Profile {
     track.busyUntil = Math.max(from, end);
     const [ts, dur] = [from - this.#start, track.busyUntil - from];
     events.push({ name, cat: category, ph: 'X', pid: 1, tid: track.number, ts, dur, args });
+    this.tenant?.add(eventBytes);
+    this.#charged += eventBytes;
   }
 }
 

@@ -20,6 +20,7 @@ import { Placement } from './placement/placement.js';
 import type { Profile } from './profile.js';
 import type { Rendezvous } from './queues/rendezvous.js';
 import type { SharedQueues } from './queues/shared-queues.js';
+import { Quota } from './quota.js';
 import { ownExecutor, Turns } from './turns.js';
 import type { SharedVariables } from './variables/shared.js';
 
@@ -37,6 +38,7 @@ export interface Surroundings {
   readonly tally: CommandTally;
   /** Every session that is not closed, even one that has no id. */
   readonly liveSessions: Set<Session>;
+  readonly quota: Quota;
   /** The one that the list of devices gives. */
   incarnationOf(device: Place): string;
 }
@@ -63,14 +65,14 @@ export class Session {
   readonly placement: Placement;
   readonly tenant: Surroundings;
   readonly limits: Limits;
+  /** Its tensors on this task, and its functions. */
+  readonly quota: Quota;
   readonly log: Logger;
   readonly namespace: Namespace = new Map();
   readonly tapes = new Set<Tape>();
   readonly turns = new Turns();
   readonly executor: Executor;
   readonly draws: Draws;
-  /** What the weights of its functions take, in the server. */
-  functionBytes = 0;
   profile: Profile | undefined;
 
   readonly #options: SessionSetup['options'];
@@ -82,6 +84,7 @@ export class Session {
   readonly #onIdle: (() => void) | undefined;
   #closed: EagerError | undefined;
   #nameCount = 0;
+  #functionBytes = 0;
 
   constructor({ id, options, clustering, devices, tenant, log, onIdle }: SessionSetup) {
     this.id = id;
@@ -91,6 +94,8 @@ export class Session {
     this.placement = new Placement(devices, this.remote, tenant.deviceKinds, options, log);
     this.tenant = tenant;
     this.limits = tenant.limits;
+    this.quota = new Quota(this.limits.sessionBytes, 'A session', '--max-session-bytes', tenant.quota);
+    for (const { incarnation } of devices) incarnation.quota = this.quota;
     this.#onIdle = onIdle;
     this.log = log;
     this.#options = options;
@@ -115,15 +120,17 @@ export class Session {
     return this.#closed !== undefined;
   }
 
-  get bytes(): number {
-    return this.devices.reduce((total, { incarnation }) => total + incarnation.bytes, this.functionBytes);
-  }
-
   readonly toPublicError = (error: unknown): EagerError =>
     publicError(error, (bug) => this.log.error({ err: bug }, 'command failed unexpectedly'));
 
   newExecutor({ async, inFlightLimit }: Pick<SessionOptions, 'async' | 'inFlightLimit'>): Executor {
     return new Executor(async ?? false, inFlightLimit ?? defaultInFlightLimit, this.toPublicError);
+  }
+
+  /** The weights of its functions are kept in the server. */
+  countFunction(bytes: number): void {
+    this.#functionBytes += bytes;
+    this.quota.add(bytes);
   }
 
   /** A name for an output that the caller left unnamed. */
@@ -185,7 +192,7 @@ export class Session {
       ...this.#clustering,
       names: [...this.namespace.keys()],
       tensors: total('tensors'),
-      bytes: total('bytes') + this.functionBytes,
+      bytes: total('bytes') + this.#functionBytes,
       devices: [...devices.map(describeDevice), ...this.placement.describeCustom()],
     };
   }
@@ -205,6 +212,8 @@ export class Session {
     this.placement.close();
     for (const device of this.devices) device.close();
     this.remote.close();
+    this.profile?.close();
+    this.quota.close();
     for (const onClose of this.#holders) onClose(reason);
   }
 }

@@ -1,6 +1,5 @@
 import type { Result } from '../protocol/commands.js';
-import { EagerError, exhausted } from '../protocol/errors.js';
-import type { Limits } from '../protocol/limits.js';
+import { EagerError } from '../protocol/errors.js';
 import type { PendingResult } from '../protocol/pending.js';
 import type { HostTensor } from '../protocol/tensor.js';
 import { appended, none } from './short-lists.js';
@@ -8,6 +7,7 @@ import type { Device, DeviceStep, Outcome, Work } from './devices/device.js';
 import type { Handle } from './handle.js';
 import type { Part } from './part.js';
 import type { CommandSpan } from './profile.js';
+import type { Quota } from './quota.js';
 
 /** Something that a command changed when it was accepted, before it was known to succeed. */
 export interface Change {
@@ -30,6 +30,7 @@ export class Step implements DeviceStep {
   source: Step | undefined;
   /** Whether it is a read for the caller, whose failure harms nothing else. */
   isLook: boolean;
+  reservedBytes = 0;
 
   constructor(
     readonly task: Task,
@@ -71,20 +72,20 @@ export class Step implements DeviceStep {
     return this.task.span !== undefined;
   }
 
+  get quota(): Quota | undefined {
+    return this.task.quota;
+  }
+
   finish(outcome: Outcome): void {
     const { outputs, value, error } = outcome;
     const { task } = this;
+    const { quota } = task;
+    if (this.reservedBytes > 0) quota!.add(-this.reservedBytes);
     task.span?.finished(this, outcome);
     if (outputs) {
       for (let position = 0; position < outputs.length; position++) this.outputs[position]!.resolve(outputs[position]!);
       this.observer?.succeeded?.(this.outputs);
-      const { budget } = task;
-      if (budget && budget.bytes > budget.limits.sessionBytes && !task.error) {
-        task.fail(
-          exhausted(`The session would hold more than ${budget.limits.sessionBytes} bytes (--max-session-bytes).`),
-          this,
-        );
-      }
+      if (quota && quota.room < 0 && !task.error) task.fail(quota.refusal(0)!, this);
     } else if (value) this.value = task.settled ? undefined : value;
     else if (!task.error) task.fail(this.#explain(error), this);
     this.letGo();
@@ -132,8 +133,8 @@ export class Task {
   isHeard = true;
   /** Whether it computes or changes any value. One that does not still works on a halted executor. */
   computes = false;
-  /** What its session holds, and may hold once a step has run. */
-  budget: { readonly bytes: number; readonly limits: Limits } | undefined;
+  /** Its session's, if it takes memory on a device. */
+  quota: Quota | undefined;
   /** How many bytes of values its result holds. */
   replyBytes = 0;
   /** Set while its session keeps a profile. */

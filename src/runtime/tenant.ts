@@ -20,6 +20,7 @@ import { clusteringOf, cpuDevicesFor, cpuName } from './devices/local-device.js'
 import { MirroredFunctions } from './serving/mirror.js';
 import { Rendezvous } from './queues/rendezvous.js';
 import { SharedQueues } from './queues/shared-queues.js';
+import { Quota } from './quota.js';
 import { ServedFunctions, type RegistrySetup } from './serving/registry.js';
 import { Session, type Surroundings } from './session.js';
 import { SharedVariables } from './variables/shared.js';
@@ -48,6 +49,8 @@ const closings = {
 
 /** Everything that one group of callers shares: sessions, variables, functions, files and engines. */
 export class Tenant implements Surroundings {
+  /** All that its sessions and shared objects hold on this task. */
+  readonly quota: Quota;
   readonly engines: EnginePool;
   readonly variables: SharedVariables;
   readonly queues: SharedQueues;
@@ -65,17 +68,19 @@ export class Tenant implements Surroundings {
     const { engines, gpus, gpuMemory, opTimeoutSeconds, limits, log } = options;
     const { engines: maximumEngines, tensorBytes } = limits;
     this.files = options.files;
+    const quota = (this.quota = new Quota(limits.tenantBytes, 'The tenant', '--max-tenant-bytes'));
     const serving: RegistrySetup = {
       files: options.functionFiles,
       openSession: (purpose) => this.#newSession('', {}, purpose, log),
       limits,
+      quota: new Quota(limits.sharedBytes, 'Served functions', '--max-shared-bytes', quota),
       log,
     };
     const isChief = this.cluster.chief === this.cluster.name;
     this.functions = isChief ? new ServedFunctions(serving) : new MirroredFunctions(serving, this.cluster);
-    this.variables = new SharedVariables(limits);
-    this.queues = new SharedQueues(limits);
-    this.rendezvous = new Rendezvous(limits.unclaimedBytes, options.unclaimedSeconds);
+    this.variables = new SharedVariables(limits, quota);
+    this.queues = new SharedQueues(limits, quota);
+    this.rendezvous = new Rendezvous(limits.unclaimedBytes, options.unclaimedSeconds, quota);
     this.sources = new Sources(options.cluster, (id) => this.session(id));
     options.cluster.on('lost', (task) => {
       for (const session of this.#sessions.values()) if (session.forTask === task) this.closeSession(session);

@@ -44,6 +44,7 @@ export const limitFlags: Record<keyof Limits, [description: string, most: number
   uploadBytes: ["the largest tensor upload or binary frame's payload", 2 ** 31],
   tensorBytes: ['the largest tensor', 2 ** 32 - 1],
   sessionBytes: ['the bytes that a session may hold', Number.MAX_SAFE_INTEGER],
+  tenantBytes: ["the bytes that a tenant's sessions and shared objects may hold together", Number.MAX_SAFE_INTEGER],
   sharedBytes: [
     'the bytes that shared variables may hold together, and that shared queues may',
     Number.MAX_SAFE_INTEGER,

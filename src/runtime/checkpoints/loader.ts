@@ -1,7 +1,7 @@
 /** Moves stored tensors to devices, with only a few pieces in the server at a time. */
 import { discard } from '../../protocol/discard.js';
 import { widthOf, type Dtype, type FixedDtype } from '../../protocol/dtypes.js';
-import { exhausted, labelled, quote } from '../../protocol/errors.js';
+import { labelled, quote } from '../../protocol/errors.js';
 import { checkByteLength, elementCount, viewAs, type HostTensor } from '../../protocol/tensor.js';
 import { pieceBytes, type StoredTensor } from '../../storage/checkpoints/checkpoint.js';
 import { unrestorable } from '../../storage/checkpoints/pieces.js';
@@ -42,17 +42,13 @@ export class Loader {
     private readonly context: Context,
     tensors: readonly StoredTensor[],
   ) {
-    const { limits, bytes } = context.session;
+    const { limits, quota } = context.session;
     for (const stored of tensors) {
       const size = sizeOf(stored);
       labelled(quote(stored.name), () => checkByteLength(stored.dtype!, stored.shape, size, limits.tensorBytes));
     }
     this.#meter = new Meter(context, tensors.map(sizeOf));
-    if (bytes + this.#meter.totalBytes > limits.sessionBytes) {
-      throw exhausted(
-        `With ${this.#meter.totalBytes} more, the session would hold over ${limits.sessionBytes} bytes (--max-session-bytes).`,
-      );
-    }
+    quota.check(this.#meter.totalBytes);
   }
 
   /** The tensor is whole only after `finish`. */

@@ -142,7 +142,7 @@ export class Context {
 
   /** Call before queuing anything that takes memory on a device. */
   compute(): void {
-    this.task.budget = this.session;
+    this.task.quota = this.session.quota;
     this.task.computes = true;
   }
 

@@ -8,7 +8,7 @@ export const profileHandlers: Handlers<'profile.start' | 'profile.stop'> = {
     if (context.session.profile) {
       throw new EagerError('FAILED_PRECONDITION', 'A profile is being recorded already. End it with profile.stop.');
     }
-    replaceProfile(context, new Profile(maximumEvents ?? defaultProfileEvents));
+    replaceProfile(context, new Profile(maximumEvents ?? defaultProfileEvents, context.session.tenant.quota));
     return () => ({});
   },
 
@@ -26,9 +26,11 @@ function replaceProfile({ session, task }: Context, next: Profile | undefined): 
   const previous = session.profile;
   session.profile = next;
   task.record({
-    commit() {},
+    commit: () => previous?.close(),
     undo() {
+      next?.close();
       if (session.profile === next) session.profile = previous;
+      else previous?.close();
     },
   });
 }

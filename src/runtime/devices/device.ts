@@ -8,6 +8,7 @@ import type { Extent, Inferred, Timing } from '../engine/wire.js';
 import type { Model } from '../functions/model.js';
 import type { Notes } from '../functions/notes.js';
 import type { Graph } from '../ops/graph.js';
+import type { Quota } from '../quota.js';
 import type { SharedValue } from '../variables/shared.js';
 
 /** Only a trace is given `notes`, which it puts on the nodes. */
@@ -78,6 +79,10 @@ export interface DeviceStep {
   readonly task?: object;
   /** Whether its outcome should have a `timing`. */
   readonly isTimed?: boolean;
+  /** What its outputs count towards. */
+  readonly quota?: Quota | undefined;
+  /** What a device has added to the quota for outputs that are still to be made. `finish` takes it off again. */
+  reservedBytes?: number;
   /** Called exactly once, and never before `submit` has returned. */
   finish(outcome: Outcome): void;
 }
@@ -89,6 +94,8 @@ export interface Incarnation {
   bytes: number;
   /** How many of a GPU's bytes lie in the host's memory. */
   hostBytes?: number;
+  /** What its bytes count towards. */
+  quota?: Quota | undefined;
   /** Why this life ended, which is also what became of its tensors. */
   failure?: EagerError;
 }

@@ -54,6 +54,12 @@ export class EngineChild {
     return this.#process.pid;
   }
 
+  get traffic(): { sent: number; read: number } {
+    const { bytesWritten = 0, writableLength = 0 } = (this.#process.stdio?.[requestDescriptor] ??
+      {}) as Partial<Socket>;
+    return { sent: bytesWritten, read: bytesWritten - writableLength };
+  }
+
   kill(): void {
     this.#process.kill('SIGKILL');
   }

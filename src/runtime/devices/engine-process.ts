@@ -3,7 +3,7 @@ import { EventEmitter } from 'node:events';
 import { serialize } from 'node:v8';
 import type { Logger } from 'pino';
 import { largeBytes } from '../../protocol/discard.js';
-import { EagerError } from '../../protocol/errors.js';
+import { EagerError, type ErrorCode } from '../../protocol/errors.js';
 import { tensorFromWire, type MessageWriter } from '../engine/pipe.js';
 import type { EngineSettings } from '../engine/programs.js';
 import * as wire from '../engine/wire.js';
@@ -12,6 +12,8 @@ import { Vigil } from '../vigil.js';
 import type { DeviceStep, TensorId } from './device.js';
 import { EngineChild } from './engine-child.js';
 import { asTensor, LoadedModels } from './loaded-models.js';
+import { residentBytes } from './machine-memory.js';
+import { MemoryWatch } from './memory-watch.js';
 import { Replicas } from './replicas.js';
 import { RunWriter } from './run-writer.js';
 
@@ -59,6 +61,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   #lastTask: object | undefined;
   #mode: { clustering: wire.Clustering | undefined; isTimed: boolean } = { clustering: undefined, isTimed: false };
   readonly #watchdog: NodeJS.Timeout;
+  readonly #memoryWatch: MemoryWatch;
   readonly #freeTimer: NodeJS.Timeout;
   #freed: number[] = [];
   #nextStepId = wire.greeting + 1;
@@ -83,6 +86,15 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     this.#models = new LoadedModels(this.#requests, () => this.#flushSoon(), gpu?.memoryBytes);
 
     this.#watchdog = setInterval(() => setImmediate(() => this.#watch()), Math.min(opTimeoutSeconds * 100, 1000));
+    this.#memoryWatch = new MemoryWatch(
+      {
+        step: () => this.#running,
+        residentBytes: () => residentBytes(this.pid),
+        traffic: () => this.#child.traffic,
+        swelled: (message) => this.#die(message, 'RESOURCE_EXHAUSTED'),
+      },
+      tensorBytes,
+    );
     this.#freeTimer = setTimeout(() => this.#flush(), freeDelayMilliseconds);
   }
 
@@ -98,7 +110,10 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     const { task, isTimed = false } = step;
     if (this.#stepsInBatch >= (task === this.#lastTask ? batchSize.most : batchSize.usual)) this.#flush();
     const id = this.#nextStepId++;
-    if (this.#steps.size === 0) this.#lastSign = performance.now();
+    if (this.#steps.size === 0) {
+      this.#lastSign = performance.now();
+      this.#memoryWatch.start();
+    }
     this.#steps.set(id, step);
     // Frees go first, so that a step can reuse their memory.
     if (this.#requests.size === 0) this.#addFrees();
@@ -157,7 +172,8 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
         }));
       case 'call': {
         const model = this.#models.numberOf(work.model);
-        return requests.add({ kind: 'call', id, lane, model, inputs: inputs.map(idOf), outputs: outputs.map(idOf) });
+        const ids = { inputs: inputs.map(idOf), outputs: outputs.map(idOf) };
+        return requests.add({ kind: 'call', id, lane, model, ...ids, isTraced: work.model.isTraced });
       }
       case 'read':
         return requests.add({ kind: 'read', id, lane, input: inputs[0]!.id });
@@ -226,7 +242,18 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
   }
 
   #receive(replies: wire.Reply[], payload: Buffer): void {
-    for (const { id, starting, gpuBytes, outputs, tensor, inferred, error, timing, repeats = 0 } of replies) {
+    for (const {
+      id,
+      starting,
+      gpuBytes,
+      wantsBytes,
+      outputs,
+      tensor,
+      inferred,
+      error,
+      timing,
+      repeats = 0,
+    } of replies) {
       if (!this.alive) return;
       if (starting) {
         this.#announced = id;
@@ -234,6 +261,10 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
       }
       if (gpuBytes !== undefined) {
         this.gpuBytes = gpuBytes;
+        continue;
+      }
+      if (wantsBytes !== undefined) {
+        this.#grant(this.#steps.get(id), wantsBytes);
         continue;
       }
       if (id === wire.greeting) {
@@ -252,14 +283,33 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     if (this.#steps.size === 0) this.emit('idle');
   }
 
+  /** Every earlier output has been counted by now, and the room is kept from other engines until the step has finished. */
+  #grant(step: DeviceStep | undefined, bytes: number): void {
+    const quota = bytes > 0 ? step?.quota : undefined;
+    const refusal = quota?.refusal(bytes);
+    if (quota && !refusal) quota.add((step!.reservedBytes = bytes));
+    // The answer has a message to itself.
+    this.#flush();
+    this.#requests.add({ kind: 'room', refusal: refusal?.toBody() });
+    this.#requests.flush();
+  }
+
+  get #running(): DeviceStep | undefined {
+    return this.#steps.get(this.#announced) ?? this.#steps.values().next().value;
+  }
+
   /** An engine reports before and after every slow step, so a long silence is one step that is still running. */
   #watch(): void {
     const { opTimeoutSeconds } = this.options;
     if (!this.ready || this.#steps.size === 0 || performance.now() - this.#lastSign < opTimeoutSeconds * 1000) return;
-    this.#die(`An op ran past the limit of ${opTimeoutSeconds} s (--op-timeout), so its engine was stopped.`, true);
+    this.#die(
+      `An op ran past the limit of ${opTimeoutSeconds} s (--op-timeout), so its engine was stopped.`,
+      'DEADLINE_EXCEEDED',
+    );
   }
 
-  #die(message: string, timedOut = false): void {
+  /** `blame` is the code for the step that is running, if it is the cause. */
+  #die(message: string, blame?: ErrorCode): void {
     if (!this.alive) return;
     this.alive = false;
     this.replicas.close();
@@ -270,12 +320,12 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
 
     const error = new EagerError('UNAVAILABLE', message, { reason: 'ENGINE_DIED' });
     const steps = [...this.#steps.values()];
-    const late = timedOut ? (this.#steps.get(this.#announced) ?? steps[0]) : undefined;
+    const culprit = blame && this.#running;
     this.#steps.clear();
     this.emit('death', error);
     // The others did nothing wrong, and may be tried again.
-    late?.finish({ error: new EagerError('DEADLINE_EXCEEDED', message, { reason: 'ENGINE_DIED' }) });
-    for (const step of steps) if (step !== late) step.finish({ error });
+    culprit?.finish({ error: new EagerError(blame!, message, { reason: 'ENGINE_DIED' }) });
+    for (const step of steps) if (step !== culprit) step.finish({ error });
   }
 }
 

@@ -77,7 +77,9 @@ export class LocalDevice implements Device {
       retryable: false,
       cause,
     });
-    this.incarnation = newIncarnation();
+    const { quota, bytes } = this.incarnation;
+    quota?.add(-bytes);
+    this.incarnation = { ...newIncarnation(), quota };
     this.#lease = undefined;
   };
 }

@@ -4,6 +4,8 @@ import { exhausted, type EagerError } from '../../protocol/errors.js';
 import { isConcrete } from '../../protocol/ports.js';
 import { elementCount, type HostTensor } from '../../protocol/tensor.js';
 import { guardStrings } from '../ops/guards.js';
+import type { Allowance } from './allowance.js';
+import { callSizer } from './call-size.js';
 import { kernelMissing } from './gpu-ops.js';
 import { plan } from './gpu-plan.js';
 import { sizeOf } from './gpu-tensor.js';
@@ -17,6 +19,7 @@ import type { Inferred, Precautions } from './wire.js';
 export class ResidentModel {
   #source: Uint8Array | CompiledModel;
   #users = 1;
+  #sizer: ((inputs: readonly HostTensor[]) => number) | undefined;
 
   constructor(
     bytes: Uint8Array,
@@ -39,10 +42,12 @@ export class ResidentModel {
     return this.#source;
   }
 
-  async call(inputs: readonly HostTensor[]): Promise<HostTensor[]> {
+  async call(inputs: readonly HostTensor[], allowance: Allowance | undefined): Promise<HostTensor[]> {
     guardStrings(inputs);
     const model = await this.compile();
     this.gpu?.checkRoom(inputs);
+    const room = allowance?.reserve((this.#sizer ??= callSizer(model))(inputs));
+    if (room) await room;
     const outputs = model.run(inputs);
     for (const output of outputs) checkSize(output.dtype, output.shape, sizeOf(output), this.settings.tensorBytes);
     this.gpu?.checkRoom([...inputs, ...outputs]);

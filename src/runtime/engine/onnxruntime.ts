@@ -143,6 +143,11 @@ export class CompiledModel {
     }));
   }
 
+  /** For each input, the names of its sizes. One that has none is empty. */
+  get inputSymbols(): (readonly string[])[] {
+    return this.session.inputMetadata.map(({ isTensor, symbolicDimensions }) => (isTensor ? symbolicDimensions : []));
+  }
+
   run(inputs: readonly HostTensor[]): HostTensor[] {
     const feeds: Record<string, unknown> = {};
     for (const [position, input] of inputs.entries()) {

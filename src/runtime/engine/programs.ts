@@ -11,6 +11,7 @@ import { guard, mend } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
 import { racesOnThreads, reshaping } from '../ops/traits.js';
 import { kernelBytes, quickMilliseconds, threadedElements } from './costs.js';
+import type { Allowance } from './allowance.js';
 import { guardGpu, hasNothingToRead, lowerFor, mendForGpu, vetGraph } from './gpu-ops.js';
 import { countOf, reshaped, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';
@@ -76,7 +77,8 @@ export class Programs {
     return this.find(source) ?? this.#prepare(source.text);
   }
 
-  run(program: Program, given: readonly HostTensor[]): Eventually<HostTensor[]> {
+  /** With no allowance, the outputs have been counted already. */
+  run(program: Program, given: readonly HostTensor[], allowance?: Allowance): Eventually<HostTensor[]> {
     const node = program.graph.nodes[0]!;
     // Tensors are immutable, so this needs no copy.
     if (node.op === 'Identity') return [...given];
@@ -86,13 +88,14 @@ export class Programs {
     guard(node, operands);
     if (this.gpu) guardGpu(node, operands);
 
-    if (node.op === 'Einsum' && inputs.some((input) => countOf(input) === 0)) return this.#emptyEinsum(program, inputs);
+    if (node.op === 'Einsum' && inputs.some((input) => countOf(input) === 0))
+      return this.#emptyEinsum(program, inputs, allowance);
     const [first] = inputs;
-    if (!reshaping.has(node.op) || countOf(first!) < viewElements) return this.#compute(program, inputs);
+    if (!reshaping.has(node.op) || countOf(first!) < viewElements) return this.#compute(program, inputs, allowance);
     return then(program.sizer.infer(inputs), ([shape]) => {
       // Whatever inference could not work out, the kernel will compute or refuse.
       const isView = shape!.length <= maximumRank && elementCount(shape!) === countOf(first!);
-      return isView ? [reshaped(first!, shape!)] : this.#compute(program, inputs);
+      return isView ? [reshaped(first!, shape!)] : this.#compute(program, inputs, allowance);
     });
   }
 
@@ -101,23 +104,34 @@ export class Programs {
     return vetGraph(this.gpu!, graph, lowered);
   }
 
-  #compute(program: Program, inputs: readonly HostTensor[]): Eventually<HostTensor[]> {
+  #compute(
+    program: Program,
+    inputs: readonly HostTensor[],
+    allowance: Allowance | undefined,
+  ): Eventually<HostTensor[]> {
     return then(program.sizer.predict(inputs), (shapes) => {
-      this.#checkRoom(program.graph, shapes, inputs);
+      const room = this.#checkRoom(program.graph, shapes, inputs, allowance);
       let elements = 0;
       for (const input of inputs) elements += countOf(input);
       for (const shape of shapes) elements += elementCount(shape);
-      return then(this.#kernelFor(program, inputs, elements), (kernel) => this.#execute(kernel, inputs, elements));
+      const ready = room
+        ? room.then(() => this.#kernelFor(program, inputs, elements))
+        : this.#kernelFor(program, inputs, elements);
+      return then(ready, (kernel) => this.#execute(kernel, inputs, elements));
     });
   }
 
   /** The kernel may divide by zero, and every sum is zero anyway. Inference checks the equation. */
-  async #emptyEinsum({ graph, sizer }: Program, inputs: readonly HostTensor[]): Promise<HostTensor[]> {
+  async #emptyEinsum(
+    { graph, sizer }: Program,
+    inputs: readonly HostTensor[],
+    allowance: Allowance | undefined,
+  ): Promise<HostTensor[]> {
     await sizer.infer(inputs);
     const shapes = inputs.map((input) => input.shape);
     const shape = einsumShape(graph.nodes[0]!.attributes.equation as string, shapes) as Shape;
     const dtype = graph.outputs[0]!.dtype as FixedDtype;
-    this.#checkRoom(graph, [shape], inputs);
+    await this.#checkRoom(graph, [shape], inputs, allowance);
     return [{ dtype, shape, data: new storage[dtype](elementCount(shape)) }];
   }
 
@@ -130,7 +144,12 @@ export class Programs {
     return program;
   }
 
-  #checkRoom({ outputs }: Graph, shapes: readonly Shape[], inputs: readonly HostTensor[]): void {
+  #checkRoom(
+    { outputs }: Graph,
+    shapes: readonly Shape[],
+    inputs: readonly HostTensor[],
+    allowance: Allowance | undefined,
+  ): Eventually<void> {
     let total = 0;
     for (const [position, shape] of shapes.entries()) {
       const { dtype } = outputs[position]!;
@@ -140,6 +159,7 @@ export class Programs {
     }
     checkMemory(total);
     this.gpu?.checkRoom(inputs, total);
+    return allowance?.reserve(total);
   }
 
   /**

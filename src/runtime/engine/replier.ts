@@ -29,6 +29,11 @@ export class Replier {
     this.flush();
   }
 
+  askForRoom(wantsBytes: number): void {
+    this.replies.add({ id: this.#runningId, wantsBytes });
+    this.flush();
+  }
+
   /** The first answer since `starting` has all of the time. */
   answer(reply: Reply, value?: HostTensor, cluster?: () => Timing['cluster']): void {
     if (this.#started) {

@@ -3,6 +3,7 @@ import type Denque from 'denque';
 import { publicError } from '../../protocol/errors.js';
 import type { HostTensor } from '../../protocol/tensor.js';
 import { then, type Eventually } from '../eventually.js';
+import { Allowance } from './allowance.js';
 import { ClusterCache, type Match } from './clustering/cluster-cache.js';
 import { Omitted } from './clustering/omitted.js';
 import { quickMilliseconds } from './costs.js';
@@ -21,6 +22,7 @@ const haltingKinds = new Set<StepRequest['kind']>(['put', 'run', 'call', 'reserv
 
 export class Runner {
   readonly tensors = new TensorStore();
+  readonly allowance: Allowance;
   readonly clusters: ClusterCache;
   readonly omitted: Omitted;
   /** Lanes in which a step failed. What follows it there must not run, however soon it came. */
@@ -36,6 +38,7 @@ export class Runner {
     private readonly replier: Replier,
     wake: () => void,
   ) {
+    this.allowance = new Allowance(replier);
     const programs = new Programs(settings, gpu, () => replier.beforeSlowWork());
     this.#programs = programs;
     this.clusters = new ClusterCache(settings, gpu, { programs, tensors: this.tensors, isOnGpu: gpu !== undefined });
@@ -127,7 +130,7 @@ export class Runner {
       case 'run': {
         const start = step.onSuccess ? performance.now() : 0;
         const program = this.#programs.prepare(step.source!);
-        return then(this.#programs.run(program, this.#tensorsOf(request.inputs)), (outputs) => {
+        return then(this.#programs.run(program, this.#tensorsOf(request.inputs), this.allowance), (outputs) => {
           const facts = this.#made(request.id, request.outputs, outputs);
           step.onSuccess?.(outputs, facts, performance.now() - start);
         });
@@ -156,8 +159,11 @@ export class Runner {
     const { id } = request;
     this.replier.beforeSlowWork();
     switch (request.kind) {
-      case 'call':
-        return void this.#made(id, request.outputs, await model!.call(this.#tensorsOf(request.inputs)));
+      case 'call': {
+        // An imported model may declare any shapes at all.
+        const allowance = request.isTraced ? this.allowance : undefined;
+        return void this.#made(id, request.outputs, await model!.call(this.#tensorsOf(request.inputs), allowance));
+      }
       case 'vetGraph':
         await this.#programs.vet(source!);
         return this.replier.answer({ id });
@@ -184,6 +190,7 @@ export class Runner {
   #keep(id: number, tensor: HostTensor): TensorFacts {
     this.tensors.set(id, tensor);
     const facts = { shape: tensor.shape, byteLength: sizeOf(tensor) };
+    this.allowance.made(facts.byteLength);
     return this.gpu && !(tensor instanceof GpuTensor) ? { ...facts, inHostMemory: true } : facts;
   }
 

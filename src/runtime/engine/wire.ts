@@ -75,7 +75,7 @@ export type StepRequest = { id: number; lane: number } & (
   | { kind: 'read'; input: number }
   | { kind: 'reserve'; output: number; dtype: Dtype; shape: Shape }
   | { kind: 'fill'; input: number; offset: number; source: WireTensor | Extent }
-  | { kind: 'call'; model: number; inputs: readonly number[]; outputs: readonly number[] }
+  | { kind: 'call'; model: number; inputs: readonly number[]; outputs: readonly number[]; isTraced: boolean }
   | { kind: 'compile'; model: number }
   /** These two fail with the reason KERNEL_MISSING if the engine's GPU cannot run the graph or the model. */
   | { kind: 'vetGraph'; graph: number }
@@ -114,6 +114,8 @@ export type Request =
   | { kind: 'model'; number: number; bytes: WireTensor; weightBytes: number; precautions: Precautions }
   /** How the steps that follow are to be run. */
   | { kind: 'mode'; clustering: Clustering | undefined; isTimed: boolean }
+  /** The answer to `wantsBytes`, which takes effect in the middle of a step. */
+  | { kind: 'room'; refusal: ErrorBody | undefined }
   | { kind: 'drop'; model: number }
   | { kind: 'threads'; count: number }
   | { kind: 'free'; tensors: number[] }
@@ -141,6 +143,8 @@ export interface Reply {
   starting?: true;
   /** Not an answer either: what the engine now holds on its GPU. */
   gpuBytes?: number;
+  /** Nor is this: the engine waits to hear whether the step may make so many. With 0, it waits only to be heard. */
+  wantsBytes?: number;
   outputs?: TensorFacts[];
   /** How many steps after this one, by id, have the very same answer. */
   repeats?: number;

@@ -41,6 +41,8 @@ export class Worker {
   }
 
   receive(requests: Request[], payload: Buffer): void {
+    const [first] = requests;
+    if (first?.kind === 'room') return this.#runner.allowance.answered(first.refusal);
     this.#inbox.push({ requests, payload });
     this.#wake();
   }
@@ -64,6 +66,7 @@ export class Worker {
 
       this.#lanes.delete(lane);
       if (steps.length > 0) this.#lanes.set(lane, steps);
+      if (this.#runner.allowance.isSpent) await this.#runner.allowance.renew();
       if (performance.now() - sliceStart >= sliceMilliseconds) {
         this.#replier.flush();
         await setImmediate();
@@ -109,6 +112,8 @@ export class Worker {
         this.#models.set(request.number, model);
         return;
       }
+      case 'room':
+        return;
       case 'mode':
         this.#mode = request;
         return;

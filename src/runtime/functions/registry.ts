@@ -1,6 +1,6 @@
 /** Finds functions by name, and gives them names. */
 import type { FunctionSignature } from '../../protocol/commands.js';
-import { EagerError, exhausted } from '../../protocol/errors.js';
+import { EagerError } from '../../protocol/errors.js';
 import type { Context } from '../commands/context.js';
 import { aborted } from '../task.js';
 import { GraphFunction } from './function.js';
@@ -44,13 +44,13 @@ export function bindFunction(
 ): FunctionSignature {
   const { session, shared, task } = context;
   const { weightBytes } = made.model;
-  const { sessionBytes } = session.limits;
-  if (session.bytes + weightBytes > sessionBytes) {
+  const refusal = session.quota.refusal(weightBytes);
+  if (refusal) {
     made.release();
-    throw exhausted(`The session would hold more than ${sessionBytes} bytes (--max-session-bytes).`);
+    throw refusal;
   }
-  session.functionBytes += weightBytes;
-  made.onFreed = () => (session.functionBytes -= weightBytes);
+  session.countFunction(weightBytes);
+  made.onFreed = () => session.countFunction(-weightBytes);
   shared.names.bind(task, name, made, replace);
   return functionSignature(name, made);
 }

@@ -1,9 +1,10 @@
 /** The tensors that this task's devices have sent, and that nobody has received yet. */
 import { getOrInsert } from '../../protocol/maps.js';
 import type { HostTensor } from '../../protocol/tensor.js';
+import { Quota } from '../quota.js';
 import type { Wait } from './blocking.js';
 import { Channel } from './channel.js';
-import { chargeFor, Quota } from './quota.js';
+import { chargeFor } from './charge.js';
 
 interface Parcel {
   readonly value: HostTensor;
@@ -18,8 +19,9 @@ export class Rendezvous {
   constructor(
     limitBytes: number,
     private readonly unclaimedSeconds: number,
+    tenant: Quota,
   ) {
-    this.#quota = new Quota(limitBytes, 'Tensors that were sent and not yet received', '--max-unclaimed-bytes');
+    this.#quota = new Quota(limitBytes, 'Tensors that were sent and not yet received', '--max-unclaimed-bytes', tenant);
   }
 
   send(key: string, value: HostTensor, front: boolean): void {
@@ -32,7 +34,7 @@ export class Rendezvous {
     const channel = this.#channelFor(key);
     const expire = (): void => {
       channel.remove(parcel);
-      this.#quota.used -= parcel.charge;
+      this.#quota.add(-parcel.charge);
       this.#tidy(key);
     };
     const parcel = {
@@ -40,7 +42,7 @@ export class Rendezvous {
       charge: chargeFor([value]),
       expiry: setTimeout(expire, this.unclaimedSeconds * 1000).unref(),
     };
-    this.#quota.used += parcel.charge;
+    this.#quota.add(parcel.charge);
     channel.insert(parcel, front);
   }
 
@@ -48,7 +50,7 @@ export class Rendezvous {
     try {
       const { value, charge, expiry } = await this.#channelFor(key).take(wait);
       clearTimeout(expiry);
-      this.#quota.used -= charge;
+      this.#quota.add(-charge);
       return value;
     } finally {
       this.#tidy(key);

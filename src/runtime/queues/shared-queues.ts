@@ -2,10 +2,11 @@
 import { EagerError, quote } from '../../protocol/errors.js';
 import type { Limits } from '../../protocol/limits.js';
 import type { HostTensor } from '../../protocol/tensor.js';
+import { Quota } from '../quota.js';
 import { SharedObjects, unknownShared } from '../shared-objects.js';
 import type { Wait } from './blocking.js';
 import { Channel } from './channel.js';
-import { chargeFor, Quota } from './quota.js';
+import { chargeFor } from './charge.js';
 
 export class SharedElements {
   readonly channel: Channel<HostTensor[]>;
@@ -43,7 +44,7 @@ export class SharedElements {
   #count(element: HostTensor[], sign: 1 | -1): HostTensor[] {
     const bytes = sign * chargeFor(element);
     this.bytes += bytes;
-    this.quota.used += bytes;
+    this.quota.add(bytes);
     return element;
   }
 }
@@ -52,9 +53,9 @@ export class SharedElements {
 export class SharedQueues extends SharedObjects<SharedElements> {
   readonly #quota: Quota;
 
-  constructor(limits: Limits) {
+  constructor(limits: Limits, tenant: Quota) {
     super('queue', limits);
-    this.#quota = new Quota(limits.sharedBytes, 'Shared queues', '--max-shared-bytes');
+    this.#quota = new Quota(limits.sharedBytes, 'Shared queues', '--max-shared-bytes', tenant);
   }
 
   /** Makes it if it is not there, and there is a capacity to make it with. */

@@ -11,6 +11,7 @@ import type { GraphFunction } from '../functions/function.js';
 import { isListName } from '../names.js';
 import { encodeProto } from '../onnx/protos.js';
 import { readModel } from '../onnx/read-model.js';
+import type { Quota } from '../quota.js';
 import type { Session } from '../session.js';
 import { checkBatchable } from './rows.js';
 import { runCommand } from './runner.js';
@@ -21,6 +22,7 @@ export interface RegistrySetup {
   files: FunctionFiles | undefined;
   openSession: (purpose: 'sessionless' | 'serving') => Session;
   limits: Limits;
+  quota: Quota;
   log: Logger;
 }
 
@@ -123,6 +125,7 @@ export class ServedFunctions {
   protected serve(name: string, served: ServedFunction | undefined): void {
     const previous = this.#served.get(name);
     previous?.retire();
+    this.setup.quota.add((served?.onnx.byteLength ?? 0) - (previous?.onnx.byteLength ?? 0));
     this.#troubles.delete(name);
     if (served) this.#served.set(name, served);
     else for (const map of [this.#served, this.#sources]) map.delete(name);
@@ -157,12 +160,12 @@ export class ServedFunctions {
   }
 
   #checkRoom(name: string, byteLength: number): void {
-    const { names, sharedBytes } = this.setup.limits;
-    const others = [...this.#served.values()].filter((served) => served.name !== name);
-    if (others.length >= names) throw exhausted(`${names} functions are served, which is the limit (--max-names).`);
-    if (others.reduce((total, { onnx }) => total + onnx.byteLength, byteLength) > sharedBytes) {
-      throw exhausted(`The served functions would hold more than ${sharedBytes} bytes (--max-shared-bytes).`);
+    const { limits, quota } = this.setup;
+    const previous = this.#served.get(name);
+    if (!previous && this.#served.size >= limits.names) {
+      throw exhausted(`${limits.names} functions are served, which is the limit (--max-names).`);
     }
+    quota.check(byteLength - (previous?.onnx.byteLength ?? 0));
   }
 
   async #watch(files: FunctionFiles): Promise<void> {

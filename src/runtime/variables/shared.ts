@@ -1,10 +1,10 @@
 /** Shared variables' values. They live in the server, and so outlive any session and any engine. */
-import { exhausted } from '../../protocol/errors.js';
 import type { Limits } from '../../protocol/limits.js';
 import { byteLengthOf, checkByteLength, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import type { Device } from '../devices/device.js';
 import type { Handle } from '../handle.js';
 import { SharedObjects, unknownShared } from '../shared-objects.js';
+import { Quota } from '../quota.js';
 import { applyPatch, type Patch } from './patch.js';
 import type { DeclaredShape } from './variable.js';
 
@@ -100,10 +100,11 @@ export class SharedValue {
 
 /** A tenant's shared variables, by name. */
 export class SharedVariables extends SharedObjects<SharedValue> {
-  #bytes = 0;
+  readonly #quota: Quota;
 
-  constructor(limits: Limits) {
+  constructor(limits: Limits, tenant: Quota) {
     super('variable', limits);
+    this.#quota = new Quota(limits.sharedBytes, 'Shared variables', '--max-shared-bytes', tenant);
   }
 
   /** Takes `tensor` over. */
@@ -112,7 +113,7 @@ export class SharedVariables extends SharedObjects<SharedValue> {
     checkByteLength(tensor.dtype, tensor.shape, value.byteLength, this.limits.tensorBytes);
     this.#checkRoom(value.byteLength);
     this.add(value);
-    this.#bytes += value.byteLength;
+    this.#quota.add(value.byteLength);
     return value;
   }
 
@@ -127,24 +128,21 @@ export class SharedVariables extends SharedObjects<SharedValue> {
       this.#checkRoom(growth);
     }
     for (const [value, change] of changes) {
-      this.#bytes -= value.byteLength;
+      this.#quota.add(-value.byteLength);
       value.update(change);
-      this.#bytes += value.byteLength;
+      this.#quota.add(value.byteLength);
     }
   }
 
   delete(name: string): void {
     const value = this.take(name);
-    this.#bytes -= value.byteLength;
+    this.#quota.add(-value.byteLength);
     value.deleted = true;
     for (const cache of value.caches) cache.forget(value);
     for (const dependent of value.dependents) if (!dependent.deleted) this.delete(dependent.name);
   }
 
   #checkRoom(growth: number): void {
-    const { sharedBytes } = this.limits;
-    if (growth > 0 && this.#bytes + growth > sharedBytes) {
-      throw exhausted(`Shared variables may hold ${sharedBytes} bytes together (--max-shared-bytes).`);
-    }
+    if (growth > 0) this.#quota.check(growth);
   }
 }
