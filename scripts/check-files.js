@@ -2,7 +2,7 @@
 import { execFileSync, spawnSync } from 'node:child_process';
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
-import { folderWith } from './conda.js';
+import { environments, folderWith } from './conda.js';
 
 const listing = execFileSync('git', ['ls-files', '-z', '--cached', '--others', '--exclude-standard']);
 const files = String(listing).split('\0').filter(Boolean);
@@ -18,7 +18,7 @@ for (const path of new Set(files.flatMap(withFolders))) {
   spellings.set(key, path);
 }
 
-const lychee = join(folderWith(['lychee=0.23']), 'bin/lychee');
+const lychee = join(folderWith(environments.lychee), 'bin/lychee');
 const pages = files.filter((file) => file.endsWith('.md') && existsSync(file));
 const flags = ['--offline', '--include-fragments', '--no-progress', '--root-dir', process.cwd()];
 if (spawnSync(lychee, [...flags, ...pages], { stdio: 'inherit' }).status !== 0) process.exitCode = 1;

@@ -5,7 +5,7 @@ import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
 import { format, resolveConfig } from 'prettier';
 import { stringify } from 'yaml';
-import { pythonWith } from './conda.js';
+import { environments, pythonWith } from './conda.js';
 
 process.chdir(fileURLToPath(new URL('..', import.meta.url)));
 const { check } = parseArgs({ options: { check: { type: 'boolean' } } }).values;
@@ -15,7 +15,7 @@ const lines = (open, items, close) => `${open}\n${items.join(',\n')}\n${close}\n
 /** In order: each may depend on the ones before it, through the build. */
 const generators = {
   'src/runtime/ops/generated/signatures.json'() {
-    const json = execFileSync(pythonWith(['onnx=1.22']), ['scripts/signatures.py'], { timeout: 120_000 });
+    const json = execFileSync(pythonWith(environments.onnx), ['scripts/signatures.py'], { timeout: 120_000 });
     return lines(
       '[',
       JSON.parse(json).map((signature) => JSON.stringify(signature)),

@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { Option } from 'commander';
 import { engineEnvironment } from '../dist/runtime/devices/engine-environment.js';
 import { providers } from '../dist/runtime/engine/wire.js';
-import { folderWith } from './conda.js';
+import { environments, folderWith } from './conda.js';
 import { startServer } from './server-process.js';
 
 export const gpuOption = (description) =>
@@ -15,7 +15,7 @@ export const gpuOption = (description) =>
 
 /** The variables with which WebGPU finds Mesa's software adapter, and no other. */
 export function lavapipe() {
-  const folder = folderWith(['mesa-lavapipe=26.2', 'libvulkan-loader']);
+  const folder = folderWith(environments.lavapipe);
   return {
     LD_LIBRARY_PATH: join(folder, 'lib'),
     VK_DRIVER_FILES: join(folder, 'share/vulkan/icd.d/lvp_icd.x86_64.json'),

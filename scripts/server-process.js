@@ -6,8 +6,8 @@ import { fileURLToPath } from 'node:url';
 export const cli = fileURLToPath(new URL('../dist/server/cli.js', import.meta.url));
 
 /** Starts the built server on a free port of the loopback interface. */
-export async function startServer(flags = [], { env = {}, keepLogs = true, nodeFlags = [] } = {}) {
-  const child = spawn(process.execPath, [...nodeFlags, cli, 'serve', '--port', '0', ...flags], {
+export async function startServer(flags = [], { env = {}, keepLogs = true, nodeFlags = [], program = cli } = {}) {
+  const child = spawn(process.execPath, [...nodeFlags, program, 'serve', '--port', '0', ...flags], {
     env: { PATH: process.env.PATH, ...env },
     stdio: ['ignore', 'pipe', 'inherit'],
   });

@@ -19,8 +19,9 @@ t.setTimeout(0);
 // One more than the cores, since a file often waits, for a timer or for the shared server.
 t.jobs = Math.min(availableParallelism() + (isQuick ? 1 : 0), 4);
 const files = readdirSync('test', { recursive: true }).filter((file) => file.endsWith(suffix));
-// The largest take about the longest, and go first so that no core is idle at the end.
-const sizeOf = (file) => statSync(`test/${file}`).size;
+// The largest take about the longest, and go first so that no core is idle at the end. These are short, but slow.
+const slow = /\b(examples|mnist|package|parameter-server)\.integration\.js$/;
+const sizeOf = (file) => (slow.test(file) ? Number.MAX_SAFE_INTEGER : statSync(`test/${file}`).size);
 for (const file of files.sort((first, second) => sizeOf(second) - sizeOf(first))) {
   const flags = isQuick ? briefProgramFlags : [];
   t.test(file, { timeout: 0 }, async (t) => {

@@ -2,17 +2,14 @@
 import { once } from 'node:events';
 import { createServer } from 'node:net';
 import { fileURLToPath } from 'node:url';
-import { pythonWith } from '../../scripts/conda.js';
+import { environments, pythonWith } from '../../scripts/conda.js';
 import { startProgram } from '../processes.js';
 import { schedule } from '../timing.js';
-
-/** The integration tests share this environment, and PyTorch's exporters need the last two. */
-export const peerPackages = ['python=3.12', 'tensorflow-cpu=2.19', 'pytorch-cpu=2.10', 'onnx=1.20', 'onnxscript=0.5'];
 
 export function pythonPeer(file) {
   const script = fileURLToPath(new URL(file, import.meta.url));
   return async (workloads) => {
-    const python = pythonWith(peerPackages);
+    const python = pythonWith(environments.peers);
     const plan = JSON.stringify({ address: `127.0.0.1:${await freePort()}`, schedule, workloads });
     const [worker, caller] = ['worker', 'caller'].map((role) =>
       startProgram(`The ${role} of ${file}`, python, ['-B', script, role, plan], environment()),

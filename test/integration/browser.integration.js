@@ -8,7 +8,7 @@ import { chromium } from 'playwright-core';
 import t from 'tap';
 import { parse } from 'yaml';
 import { installed } from '../../scripts/debian.js';
-import { M, put, serve } from '../support.js';
+import { M, MM, put, serve } from '../support.js';
 
 const browser = await chromium.launch({
   executablePath: process.env.CHROMIUM ?? installed('chromium'),
@@ -66,6 +66,9 @@ t.test('a page from an allowed origin runs ops with the token', async (t) => {
   // In base64 this has "+", "/" and "=", none of which a WebSocket subprotocol may hold.
   const token = 'a?~ab?a>>>';
   const { url } = await serve(t, ['--token', token, '--allow-origin', origin]);
+  const addresses = [];
+  for (const event of ['request', 'websocket'])
+    page.on(event, (call) => addresses.push(decodeURIComponent(call.url())));
 
   const outcome = await page.evaluate(
     async ({ url, token, matrix }) => {
@@ -90,6 +93,16 @@ t.test('a page from an allowed origin runs ops with the token', async (t) => {
     [15, 22],
   ];
   t.strictSame(outcome, { square, doubled: true, failure: 'INVALID_ARGUMENT' });
+  t.ok(
+    addresses.some((address) => /^ws:.*\/stream/.test(address)),
+    'it opened the stream',
+  );
+  const secrets = [token, Buffer.from(token).toString('base64url'), btoa(token)];
+  t.strictSame(
+    addresses.filter((address) => secrets.some((secret) => address.includes(secret))),
+    [],
+    'no URL has the token',
+  );
   t.equal(await page.evaluate(tryClient, { url, token: 'wrong' }), 'UNAUTHENTICATED', 'it can read why it was refused');
 });
 
@@ -126,9 +139,11 @@ t.test('a page from another origin reaches neither REST nor the stream', async (
   t.equal(await invited.page.evaluate(tryClient, { url: server.url }), 'connected');
 });
 
-t.test('/docs shows every operation, and asks only the server', async (t) => {
-  const server = await serve(t);
-  const page = await browser.newPage();
+const { paths } = parse(readFileSync(new URL('../../openapi.yaml', import.meta.url), 'utf8'));
+
+/** Opens /docs. `problems` gathers its errors, its files that fail, and what it asks of any other host. */
+async function openDocs(t, server, options) {
+  const page = await browser.newPage(options);
   t.teardown(() => page.close());
   const problems = [];
   await page.route(
@@ -138,11 +153,33 @@ t.test('/docs shows every operation, and asks only the server', async (t) => {
       return route.abort();
     },
   );
-  page.on('response', (response) => response.status() >= 400 && problems.push(`${response.url()} failed`));
+  page.on('response', (response) => {
+    if (response.status() >= 400 && !response.url().includes('/v1/')) problems.push(`${response.url()} failed`);
+  });
   page.on('pageerror', (error) => problems.push(error.message));
   await page.goto(`${server.url}/docs`, { waitUntil: 'networkidle' });
+  return { page, problems };
+}
 
-  const { paths } = parse(readFileSync(new URL('../../openapi.yaml', import.meta.url), 'utf8'));
+async function fillInMatMul(page) {
+  await page.getByText(paths['/v1/ops/{op}'].post.summary).click();
+  const operation = page.locator('#operations-default-runOp');
+  await operation.getByRole('button', { name: 'Try it out' }).click();
+  await operation.getByPlaceholder('op', { exact: true }).fill('MatMul');
+  await operation.locator('textarea').fill(JSON.stringify({ inputs: [M, M] }));
+  return operation;
+}
+
+/** Resolves to the body that the page shows, once it shows this status. */
+async function execute(operation, status) {
+  await operation.getByRole('button', { name: 'Execute' }).click();
+  const answer = operation.locator('.live-responses-table .response');
+  await answer.locator('.response-col_status', { hasText: String(status) }).waitFor();
+  return JSON.parse(await answer.locator('.highlight-code pre').textContent());
+}
+
+t.test('/docs shows every operation, runs one, and asks only the server', async (t) => {
+  const { page, problems } = await openDocs(t, await serve(t));
   const summaries = Object.values(paths).flatMap((path) => Object.values(path).map(({ summary }) => summary));
   const shown = page.locator('.opblock-summary-description');
   await shown.first().waitFor();
@@ -151,6 +188,23 @@ t.test('/docs shows every operation, and asks only the server', async (t) => {
   // Swagger UI resolves an operation's schemas only once it is opened.
   await page.getByText(paths['/v1/run'].post.summary).click();
   t.match(await page.locator('.body-param__example').textContent(), '"commands"');
+  t.strictSame((await execute(await fillInMatMul(page), 200)).outputs[0].data, MM);
   t.equal(await page.locator('.errors-wrapper').count(), 0);
+  t.strictSame(problems, []);
+});
+
+t.test('/docs takes the token as a password, and its requests take it from Authorize', async (t) => {
+  const token = 'open:sesame';
+  const server = await serve(t, ['--token', token]);
+  const { page, problems } = await openDocs(t, server, { httpCredentials: { username: 'anyone', password: token } });
+  const operation = await fillInMatMul(page);
+  t.equal((await execute(operation, 401)).error.code, 'UNAUTHENTICATED', 'the password opens only the page');
+
+  await page.getByRole('button', { name: 'Authorize', exact: true }).click();
+  const dialog = page.locator('.modal-ux');
+  await dialog.getByRole('textbox').fill(token);
+  await dialog.locator('button.authorize').click();
+  await dialog.locator('button.btn-done').click();
+  t.strictSame((await execute(operation, 200)).outputs[0].data, MM);
   t.strictSame(problems, []);
 });

@@ -6,12 +6,12 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import { freePort } from '../../scripts/cluster-process.js';
-import { folderWith } from '../../scripts/conda.js';
+import { environments, folderWith } from '../../scripts/conda.js';
 import { startDaemon, temporaryFolder } from './containers.js';
 
 /** Resolves to a `kubectl` whose context has the given namespace, and which takes an object to send as its last argument. */
 export async function startControlPlane(t, namespace) {
-  const programs = join(folderWith(['etcd=3.4', 'kubernetes-server=1.34', 'kubernetes-client=1.34']), 'bin');
+  const programs = join(folderWith(environments.kubernetes), 'bin');
   const cwd = temporaryFolder(t);
   const [port, token] = [await freePort(), randomUUID()];
   const start = (program, flags) =>

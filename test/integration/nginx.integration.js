@@ -9,7 +9,7 @@ import { fileURLToPath } from 'node:url';
 import { connect } from 'eagerd/client';
 import t from 'tap';
 import { freePort } from '../../scripts/cluster-process.js';
-import { folderWith } from '../../scripts/conda.js';
+import { environments, folderWith } from '../../scripts/conda.js';
 import { unpacked } from '../../scripts/debian.js';
 import { assign, callerOf, eventually, M, MM, op, openStream, put, read, variable } from '../support.js';
 import { loopbackFor, meet, startContainer, startDaemon, taskName, temporaryFolder } from './containers.js';
@@ -19,7 +19,7 @@ const headers = { authorization: `Bearer ${token}` };
 const folder = temporaryFolder(t);
 const on = (index) => ({ device: `/job:worker/task:${index}` });
 
-const compose = join(folderWith(['docker-compose=5']), 'bin/docker-compose');
+const compose = join(folderWith(environments.compose), 'bin/docker-compose');
 function composeConfig(variables) {
   const cwd = fileURLToPath(new URL('../../deploy/compose', import.meta.url));
   const options = { cwd, env: { HOME: folder, ...variables }, stdio: 'pipe', timeout: 60_000 };

@@ -4,11 +4,11 @@ import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
-import { pythonWith } from '../../scripts/conda.js';
+import { environments, pythonWith } from '../../scripts/conda.js';
 import { serve } from '../support.js';
 
 // The environment that generates the signatures has NumPy, which saves installing another.
-const python = pythonWith(['onnx=1.22']);
+const python = pythonWith(environments.onnx);
 const script = fileURLToPath(new URL('numpy-files.py', import.meta.url));
 const numpy = (...words) =>
   JSON.parse(execFileSync(python, [script, ...words], { timeout: 60_000, maxBuffer: 64 * 2 ** 20 }));

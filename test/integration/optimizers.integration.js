@@ -3,15 +3,14 @@ import { execFileSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
-import { peerPackages } from '../../bench/systems/python-peer.js';
-import { pythonWith } from '../../scripts/conda.js';
+import { environments, pythonWith } from '../../scripts/conda.js';
 
 // The last digits depend on the processor's vector instructions.
 const tolerances = { float32: 1e-6, float64: 1e-14 };
 
 // The benchmark's environment has PyTorch, which saves installing another.
 const script = fileURLToPath(new URL('optimizers.py', import.meta.url));
-const fresh = JSON.parse(execFileSync(pythonWith(peerPackages), [script], { timeout: 120_000 }));
+const fresh = JSON.parse(execFileSync(pythonWith(environments.peers), [script], { timeout: 120_000 }));
 const fixture = JSON.parse(readFileSync(new URL('../runtime/variables/optimizers.json', import.meta.url)));
 
 t.test('the fixture poses the same problems as the script', async (t) => {

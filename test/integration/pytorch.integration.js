@@ -6,9 +6,8 @@ import { fileURLToPath } from 'node:url';
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import t from 'tap';
-import { peerPackages } from '../../bench/systems/python-peer.js';
 import { viewAs } from '../../dist/protocol/tensor.js';
-import { pythonWith } from '../../scripts/conda.js';
+import { environments, pythonWith } from '../../scripts/conda.js';
 import { inScope } from '../client/support.js';
 import { serve } from '../support.js';
 
@@ -16,7 +15,7 @@ const tolerance = 1e-3;
 
 const folder = t.testdir();
 const script = fileURLToPath(new URL('pytorch.py', import.meta.url));
-execFileSync(pythonWith(peerPackages), ['-B', '-W', 'ignore', script, folder], { timeout: 120_000 });
+execFileSync(pythonWith(environments.peers), ['-B', '-W', 'ignore', script, folder], { timeout: 120_000 });
 const server = await serve(t);
 
 const mapValues = (object, change) =>

@@ -5,12 +5,12 @@ import { S3 } from '@aws-sdk/client-s3';
 import t from 'tap';
 import { s3 } from '../../dist/storage/s3.js';
 import { freePort } from '../../scripts/cluster-process.js';
-import { folderWith } from '../../scripts/conda.js';
+import { environments, folderWith } from '../../scripts/conda.js';
 import { noise, readAll } from '../storage/contract.js';
 import { answer, checkBucket, locate, startRelay, useEnvironment, write } from './buckets.js';
 import { startDaemon, temporaryFolder } from './containers.js';
 
-const weed = join(folderWith(['seaweedfs=4.18']), 'bin/weed');
+const weed = join(folderWith(environments.seaweedfs), 'bin/weed');
 const folder = temporaryFolder(t);
 const secret = 'the-secret-of-this-test';
 const identity = (name, actions) => ({ name, actions, credentials: [{ accessKey: name, secretKey: secret }] });

@@ -4,12 +4,12 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { isDeepStrictEqual } from 'node:util';
 import t from 'tap';
-import { pythonWith } from '../../scripts/conda.js';
+import { environments, pythonWith } from '../../scripts/conda.js';
 import { examplesIn } from '../manual.js';
 import { expectedIn } from '../storage/support.js';
 import { serve } from '../support.js';
 
-const interpreter = pythonWith(['python=3.12', 'pytorch-cpu=2.10', 'safetensors']);
+const interpreter = pythonWith(environments.safetensors);
 const script = fileURLToPath(new URL('../storage/formats.py', import.meta.url));
 const python = (...words) => execFileSync(interpreter, ['-B', script, ...words], { timeout: 120_000 });
 

@@ -2,11 +2,11 @@
 import { execFileSync } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
-import { pythonWith } from '../../scripts/conda.js';
+import { environments, pythonWith } from '../../scripts/conda.js';
 import { call, model, node } from '../models.js';
 import { serve } from '../support.js';
 
-const interpreter = pythonWith(['python=3.12', 'skl2onnx=1.20', 'scikit-learn=1.9', 'onnx=1.20']);
+const interpreter = pythonWith(environments.scikitLearn);
 const script = fileURLToPath(new URL('scikit-learn.py', import.meta.url));
 const python = (action, input) =>
   JSON.parse(

@@ -5,14 +5,13 @@ import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
-import { peerPackages } from '../../bench/systems/python-peer.js';
-import { pythonWith } from '../../scripts/conda.js';
+import { environments, pythonWith } from '../../scripts/conda.js';
 import { readPage } from '../manual.js';
 import { localFiles } from '../storage/local-files.js';
 import { bigEndian, compressed, contentsOf, filesIn } from '../storage/tensorflow/support.js';
 import { serve } from '../support.js';
 
-const python = pythonWith(peerPackages);
+const python = pythonWith(environments.peers);
 const script = fileURLToPath(new URL('../storage/tensorflow/checkpoints.py', import.meta.url));
 const tensorflow = (...words) => execFileSync(python, [script, ...words], { timeout: 180_000, stdio: 'pipe' });
 

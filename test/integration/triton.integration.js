@@ -4,13 +4,13 @@ import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import t from 'tap';
 import { dtypes } from '../../dist/protocol/dtypes.js';
-import { pythonWith } from '../../scripts/conda.js';
+import { environments, pythonWith } from '../../scripts/conda.js';
 import { examplesIn } from '../manual.js';
 import { model, node } from '../models.js';
 import { scaler, servingOf } from '../serving.js';
 import { serve } from '../support.js';
 
-const python = pythonWith(['python=3.12', 'tritonclient', 'gevent', 'geventhttpclient']);
+const python = pythonWith(environments.triton);
 const script = fileURLToPath(new URL('triton-caller.py', import.meta.url));
 
 const token = 'open-sesame';
