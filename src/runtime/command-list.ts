@@ -162,7 +162,10 @@ export class CommandList implements Whole {
       if (waiting) await waiting;
       // A halt stops a handler that waits before it has bound its names, and the rest of the list goes on to use them.
       if (part.stalled || (waiting && task.error?.code === 'ABORTED')) this.#keepFailure(command, task, part);
-      if (task.error && executor.async) this.#releaseAnyway(command, task, executor);
+      if (!task.error || !executor.async) continue;
+      // What was meant for a trace must not bind its names outside one.
+      if (command.type === 'trace.start') this.#stopAfter(task.index, aborted(task.error));
+      this.#releaseAnyway(command, task, executor);
     }
 
     // Which failure is the first is known only once a synchronous executor has run what came before.

@@ -250,3 +250,16 @@ t.test("a function outlives its engine, and the engine's cache", async (t) => {
   await eventually(async () => (await session.describe()).devices[0].incarnation !== incarnation);
   t.strictSame(fetched(await session.run(call('add1', [1], { fetch }))), [[2]]);
 });
+
+t.test('a trace that a halt keeps from opening leaves none of its names in the session', async (t) => {
+  const session = await server.session({ async: true });
+  const failing = op('Gather', ['kept', 9], ['$missing']);
+  const body = [op('Neg', ['kept'], ['inner']), op('Abs', ['inner'], ['kept'], { replace: true })];
+  const trace = traced('f', {}, body, 'kept');
+  await session.run(put('kept', [1, 2]));
+  for (const [when, commands] of Object.entries({ 'while it waits': [failing, trace], beforehand: trace })) {
+    t.ok((await session.run(commands, { type: 'sync' })).error, when);
+    t.strictSame((await session.describe()).names, ['kept']);
+    t.strictSame(await session.values('kept'), [1, 2]);
+  }
+});
