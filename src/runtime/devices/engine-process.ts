@@ -157,6 +157,8 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     this.#runs.finish();
     if (this.#stepsInBatch > 0) this.#vigil.extend();
     this.#stepsInBatch = 0;
+    // It would keep its whole list, payload and all, for as long as the engine is idle.
+    this.#lastTask = undefined;
   }
 
   #addStep(id: number, lane: number, { work, inputs, outputs }: DeviceStep): void {
