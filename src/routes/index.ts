@@ -13,6 +13,7 @@ import { queueRoutes } from './queues.js';
 import type { Call, Route, ServerState } from './route.js';
 import { sessionlessRoutes } from './sessionless.js';
 import { sessionRoutes } from './sessions.js';
+import { dropWhenSilent } from './silence.js';
 import { Stream } from './stream.js';
 import { tensorRoutes } from './tensors.js';
 import { keepAliveMilliseconds } from './tunnel.js';
@@ -59,6 +60,9 @@ export function mountRoutes(app: FastifyInstance, server: ServerState): void {
       throw invalid('This route is a WebSocket. Ask for an upgrade.');
     },
     wsHandler(socket, request) {
+      // Another task's sessions end when its heartbeats do.
+      const { forTask, idleSeconds } = sessionOf({ request });
+      if (forTask === undefined) dropWhenSilent(socket, request.raw.socket, idleSeconds);
       // A peer that vanished would otherwise keep its session for ever.
       request.raw.socket.setKeepAlive(true, keepAliveMilliseconds);
       const { jsonBytes, uploadBytes } = request.tenant.limits;

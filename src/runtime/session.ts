@@ -116,6 +116,10 @@ export class Session {
     return this.tenant.files;
   }
 
+  get idleSeconds(): number {
+    return this.#options.idleSeconds;
+  }
+
   get closed(): boolean {
     return this.#closed !== undefined;
   }
