@@ -18,6 +18,7 @@ paths:
           required: true
           schema:
             type: string
+        - $ref: "#/components/parameters/IdempotencyKey"
       requestBody:
         content:
           application/json:
@@ -67,6 +68,8 @@ paths:
     post:
       operationId: run
       summary: Run commands in a session that ends with the request
+      parameters:
+        - $ref: "#/components/parameters/IdempotencyKey"
       requestBody:
         content:
           application/json:
@@ -162,6 +165,8 @@ paths:
     post:
       operationId: createSession
       summary: Open a session
+      parameters:
+        - $ref: "#/components/parameters/IdempotencyKey"
       requestBody:
         content:
           application/json:
@@ -235,6 +240,7 @@ paths:
           required: true
           schema:
             type: string
+        - $ref: "#/components/parameters/IdempotencyKey"
       requestBody:
         content:
           application/json:
@@ -269,6 +275,7 @@ paths:
           required: true
           schema:
             type: string
+        - $ref: "#/components/parameters/IdempotencyKey"
       requestBody:
         content:
           application/json:
@@ -870,6 +877,8 @@ paths:
     post:
       operationId: listModels
       summary: List the served functions
+      parameters:
+        - $ref: "#/components/parameters/IdempotencyKey"
       responses:
         "200":
           description: Done
@@ -1096,6 +1105,7 @@ paths:
           required: true
           schema:
             type: string
+        - $ref: "#/components/parameters/IdempotencyKey"
       requestBody:
         content:
           application/json:
@@ -1137,6 +1147,7 @@ paths:
           required: true
           schema:
             type: string
+        - $ref: "#/components/parameters/IdempotencyKey"
       requestBody:
         content:
           application/json:
@@ -1221,13 +1232,34 @@ paths:
     get:
       operationId: openStream
       summary: Upgrade to a WebSocket that takes commands
-      description: A message is a Command or a list of them. Every message from the server is a list of replies.
+      description: A message is a Command, a list of them, or on a named stream {seq, ack, commands}. Every message from the
+        server is a list of replies.
       parameters:
         - name: id
           in: path
           required: true
           schema:
             type: string
+        - name: stream
+          in: query
+          description: Names the stream, so that a later socket can resume it.
+          schema:
+            type: string
+            minLength: 1
+            maxLength: 256
+        - name: ack
+          in: query
+          description: The `serial` of the last message that arrived, at first 0. With it, messages are numbered.
+          schema:
+            type: integer
+            minimum: 0
+        - name: heartbeatMs
+          in: query
+          description: How often a numbered stream is sent a message at least, by default every 5000.
+          schema:
+            type: integer
+            minimum: 50
+            maximum: 600000
       responses:
         "101":
           description: Upgraded
@@ -1248,6 +1280,15 @@ components:
     token:
       type: http
       scheme: bearer
+  parameters:
+    IdempotencyKey:
+      name: Idempotency-Key
+      in: header
+      description: "A retry with the same key gets the first reply, marked `Idempotent-Replayed: true`, and repeats no effect."
+      schema:
+        type: string
+        minLength: 1
+        maxLength: 255
   schemas:
     Tensors:
       type: object
@@ -1481,6 +1522,8 @@ components:
             - PLUGIN_FAILED
             - TASK_UNAVAILABLE
             - QUEUE_CLOSED
+            - REPLY_LOST
+            - KEY_REUSED
         name:
           description: The name that was unknown or in use.
           type: string
@@ -2051,6 +2094,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -2158,6 +2207,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - op
@@ -2194,6 +2249,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -2225,6 +2286,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -2276,6 +2343,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -2362,6 +2435,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - device
@@ -2407,6 +2486,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -2459,6 +2544,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -2522,6 +2613,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - from
@@ -2556,6 +2653,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - names
@@ -2583,6 +2686,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -2618,6 +2727,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
       additionalProperties: false
@@ -2644,6 +2759,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -2692,6 +2813,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -2720,6 +2847,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
       additionalProperties: false
@@ -2746,6 +2879,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -2842,6 +2981,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -2890,6 +3035,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -2936,6 +3087,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -2980,6 +3137,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -3083,6 +3246,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - kind
@@ -3138,6 +3307,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -3177,6 +3352,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - tape
@@ -3209,6 +3390,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -3310,6 +3497,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - tape
@@ -3381,6 +3574,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -3419,6 +3618,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
       additionalProperties: false
@@ -3452,6 +3657,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -3546,6 +3757,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - function
@@ -3631,6 +3848,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -3667,6 +3890,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -3727,6 +3956,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - from
@@ -3775,6 +4010,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -3815,6 +4056,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -3869,6 +4116,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -3933,6 +4186,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - uri
@@ -3983,6 +4242,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -4042,6 +4307,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - name
@@ -4091,6 +4362,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -4168,6 +4445,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
       required:
         - type
         - queue
@@ -4199,6 +4482,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -4252,6 +4541,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -4324,6 +4619,12 @@ components:
                   maxLength: 1024
                 - type: integer
                   format: int64
+            - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
             - type: "null"
       required:
         - type
@@ -4846,6 +5147,12 @@ components:
                 - type: integer
                   format: int64
             - type: "null"
+        seq:
+          description: On a named stream, it runs only if this is above the last that was accepted.
+          anyOf:
+            - type: integer
+              minimum: 0
+            - type: "null"
         timeoutMs:
           description: How long to wait for the reply, by default 300000.
           anyOf:
@@ -5277,3 +5584,18 @@ components:
           type: array
           items:
             type: string
+        seq:
+          description: That of a command with no id that failed.
+          type: integer
+          minimum: 0
+        lastSeq:
+          description: The last `seq` that a named stream has accepted, or -1.
+          type: integer
+        dropped:
+          description: How many replies came before those that a new socket is sent again.
+          type: integer
+          minimum: 0
+        serial:
+          description: Ends each message of a numbered stream. It counts those that hold replies.
+          type: integer
+          minimum: 0

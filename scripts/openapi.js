@@ -3,6 +3,8 @@ import { readFileSync } from 'node:fs';
 import { z } from 'zod';
 import { streamReply } from '../dist/protocol/commands.js';
 import { inferenceError } from '../dist/protocol/inference.js';
+import { maximumKeyLength } from '../dist/protocol/limits.js';
+import { streamQuery } from '../dist/protocol/streams.js';
 import { errorReply } from '../dist/routes/bodies.js';
 import { routes, streamPath } from '../dist/routes/index.js';
 import { isInferencePath } from '../dist/routes/inference.js';
@@ -32,7 +34,16 @@ function content(schema, binaryTypes = []) {
   return { 'application/json': schema && { schema: convert(schema) }, ...Object.fromEntries(binary) };
 }
 
-function parametersOf(path, query) {
+const keyParameter = { $ref: '#/components/parameters/IdempotencyKey' };
+const IdempotencyKey = {
+  name: 'Idempotency-Key',
+  in: 'header',
+  description:
+    'A retry with the same key gets the first reply, marked `Idempotent-Replayed: true`, and repeats no effect.',
+  schema: { type: 'string', minLength: 1, maxLength: maximumKeyLength },
+};
+
+function parametersOf(path, query, method) {
   const inPath = [...path.matchAll(/:(\w+)/g)].map(([, name]) => ({
     name,
     in: 'path',
@@ -45,7 +56,8 @@ function parametersOf(path, query) {
     description: schema.description,
     schema: { ...convert(schema), description: undefined },
   }));
-  return inPath.length + inQuery.length > 0 ? [...inPath, ...inQuery] : undefined;
+  const all = [...inPath, ...inQuery, ...(method === 'POST' ? [{ ...keyParameter }] : [])];
+  return all.length > 0 ? all : undefined;
 }
 
 const statusMeanings = { 200: 'Done', 201: 'Created', 202: 'Accepted by an asynchronous executor, and still to run' };
@@ -60,7 +72,7 @@ function operationOf({ method, path, operationId, summary, query, body, takes, b
     operationId,
     summary,
     security: open && [],
-    parameters: parametersOf(path, query),
+    parameters: parametersOf(path, query, method),
     requestBody: (body ?? takes) && { content: content(body, binaryTypes) },
     responses: { ...Object.fromEntries(responses), default: { description: 'Failed', content: content(failure) } },
   };
@@ -73,8 +85,9 @@ export function openApiDocument() {
   pathItem(streamPath).get = {
     operationId: 'openStream',
     summary: 'Upgrade to a WebSocket that takes commands',
-    description: 'A message is a Command or a list of them. Every message from the server is a list of replies.',
-    parameters: parametersOf(streamPath),
+    description:
+      'A message is a Command, a list of them, or on a named stream {seq, ack, commands}. Every message from the server is a list of replies.',
+    parameters: parametersOf(streamPath, streamQuery),
     responses: {
       101: { description: 'Upgraded', content: content(z.array(streamReply.meta({ id: 'StreamReply' }))) },
       default: { description: 'Failed', content: content(errorReply) },
@@ -85,6 +98,10 @@ export function openApiDocument() {
     info: { title: 'eagerd', version, description },
     security: [{}, { token: [] }],
     paths,
-    components: { securitySchemes: { token: { type: 'http', scheme: 'bearer' } }, schemas },
+    components: {
+      securitySchemes: { token: { type: 'http', scheme: 'bearer' } },
+      parameters: { IdempotencyKey },
+      schemas,
+    },
   };
 }

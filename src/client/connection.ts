@@ -1,12 +1,11 @@
 /** A session's stream: it batches commands, matches replies, and remembers why a tensor failed. */
 import type { Command, CommandType, Progress, Result, StreamReply } from '../protocol/commands.js';
 import { EagerError } from '../protocol/errors.js';
-import { splitFrame } from '../protocol/frames.js';
 import { maximumOperands } from '../protocol/limits.js';
+import type { Channel } from './channel.js';
 import { Outbox } from './outbox.js';
 import { apart, Receipts, type Group } from './receipts.js';
 import { notWhileTracing, type Recording } from './recording.js';
-import type { Socket } from './socket.js';
 
 type OperandField = 'value' | 'inputs' | 'indices' | 'gradients' | 'learningRate' | 'outputGradients' | 'bytes';
 
@@ -25,7 +24,6 @@ interface Request {
 const commandsPerMessage = 512;
 const releaseMilliseconds = 10;
 const failuresRemembered = 10_000;
-const utf8 = new TextDecoder();
 
 export class Connection {
   /** While a traced function's body runs, commands go here and not to the server. */
@@ -51,10 +49,13 @@ export class Connection {
   #unreported: EagerError | undefined;
   #closed: EagerError | undefined;
 
-  constructor(private readonly socket: Socket) {
-    this.#outbox = new Outbox(socket);
-    socket.onMessage((message) => this.#receive(message));
-    socket.onClose((why) => this.close(new EagerError('UNAVAILABLE', `The connection to eagerd closed (${why}).`)));
+  constructor(private readonly channel: Channel) {
+    this.#outbox = new Outbox(channel);
+    channel.receiver = {
+      onReplies: (replies) => this.#receive(replies),
+      onLost: (error) => this.close(error),
+      isWaiting: () => this.#requests.size > 0,
+    };
   }
 
   get isClosed(): boolean {
@@ -192,7 +193,8 @@ export class Connection {
     const last = this.#batch.at(-1);
     if (last?.type === 'release' && last.names.length < maximumOperands) last.names.push(name);
     // The failure of a command with an id would not tell which names it left.
-    else if (last?.type !== 'op' || last.id != null || last.release?.length === maximumOperands) this.#batch.push({ type: 'release', names: [name] });
+    else if (last?.type !== 'op' || last.id != null || last.release?.length === maximumOperands)
+      this.#batch.push({ type: 'release', names: [name] });
     else if (last.release) last.release.push(name);
     else last.release = [name];
     // Releases alone wait a moment, since in a loop the next step's message can take them along.
@@ -248,7 +250,7 @@ export class Connection {
     this.#closed ??= reason;
     for (const request of this.#requests.values()) request.reject(this.#closed);
     this.#requests.clear();
-    this.socket.close();
+    this.channel.close();
   }
 
   /**
@@ -256,9 +258,10 @@ export class Connection {
    * of work does not abort another that happened to run in the same tick.
    */
   #join(group: Group): void {
-    if (this.#closed) throw this.#closed;
     if (group !== this.#group && this.#batchIsUrgent) this.#flush(this.#issuesReceipts);
     else if (this.#batch.length >= commandsPerMessage) this.cut();
+    // Sending that batch may have been too much for a channel with no socket.
+    if (this.#closed) throw this.#closed;
     this.#group = group;
   }
 
@@ -303,15 +306,7 @@ export class Connection {
     return { type: 'put', name, value: this.#receipts.issue(group, name) ?? true, id };
   }
 
-  #receive(message: string | Uint8Array[]): void {
-    let replies: StreamReply[];
-    if (typeof message === 'string') replies = JSON.parse(message) as StreamReply[];
-    else {
-      const { json, payload } = splitFrame(message);
-      const withBytes = (key: string, value: [number, number]) =>
-        key === 'bytes' ? payload.subarray(value[0], value[0] + value[1]) : value;
-      replies = JSON.parse(utf8.decode(json), withBytes) as StreamReply[];
-    }
+  #receive(replies: readonly StreamReply[]): void {
     for (const reply of replies) {
       if (reply.progress) {
         this.#report(reply.progress);

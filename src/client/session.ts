@@ -1,14 +1,21 @@
-import { EagerError, type ErrorBody } from '../protocol/errors.js';
-import { stringifyJson } from '../protocol/json-output.js';
+import { EagerError, invalid } from '../protocol/errors.js';
+import { heartbeatMilliseconds } from '../protocol/limits.js';
 import type { ProfileResult } from '../protocol/profile.js';
 import type { SessionDescription, SessionOptions } from '../protocol/sessions.js';
+import { Channel, type ChannelOptions } from './channel.js';
 import { Connection } from './connection.js';
 import { apart } from './receipts.js';
+import { call } from './rest.js';
 import { Scope } from './scope.js';
-import { openSocket } from './socket.js';
 
 export interface ConnectOptions extends SessionOptions {
   token?: string | undefined;
+  /** How long it tries to reach the server again before every call fails. By default 30 seconds, and 0 never retries. */
+  reconnectMs?: number | undefined;
+  /** How often the server shows that it is there. Three silent periods count as a cut. By default 5 seconds. */
+  heartbeatMs?: number | undefined;
+  /** How many bytes of commands may wait for a connection before every call fails. By default 2 GiB. */
+  backlogBytes?: number | undefined;
 }
 
 export interface DeviceOptions {
@@ -23,15 +30,25 @@ export async function connect(
   url: string | URL = 'http://127.0.0.1:8080',
   options: ConnectOptions = {},
 ): Promise<Session> {
-  const { token, ...sessionOptions } = options;
+  const { least, usual, most } = heartbeatMilliseconds;
+  const { token, reconnectMs = 30_000, heartbeatMs = usual, backlogBytes = 2 ** 31, ...sessionOptions } = options;
+  const reach: ChannelOptions = { token, reconnectMs, heartbeatMs, backlogBytes };
+  for (const name of ['reconnectMs', 'backlogBytes'] as const) {
+    if (typeof reach[name] !== 'number' || !(reach[name] >= 0)) throw invalid(`${name} must be a number, 0 or more.`);
+  }
+  if (!Number.isInteger(heartbeatMs) || heartbeatMs < least || heartbeatMs > most) {
+    throw invalid(`heartbeatMs must be a whole number from ${least} to ${most}.`);
+  }
   const sessions = `${String(url).replace(/^ws/, 'http').replace(/\/+$/, '')}/v1/sessions`;
-  const { id } = await call<SessionDescription>('POST', sessions, token, sessionOptions);
+  const { id } = await call<SessionDescription>('POST', sessions, reach, sessionOptions);
   const address = `${sessions}/${id}`;
+  // A server that has been given up on is not waited for a second time.
+  const once = { ...reach, reconnectMs: 0 };
   try {
-    const socket = await openSocket(new URL(`${address.replace(/^http/, 'ws')}/stream`), token);
-    return new Session(id, new Connection(socket), (method) => call(method, address, token));
+    const connection = new Connection(await Channel.open(address, reach));
+    return new Session(id, connection, (method) => call(method, address, connection.isClosed ? once : reach));
   } catch (error) {
-    await call('DELETE', address, token).catch(() => undefined);
+    await call('DELETE', address, once).catch(() => undefined);
     throw error;
   }
 }
@@ -102,8 +119,9 @@ export class Session extends Scope {
   }
 
   async close(): Promise<void> {
+    const deleted = this.#call('DELETE');
     this.#connection.close(new EagerError('CANCELLED', 'The session was closed.', { reason: 'SESSION_CLOSED' }));
-    await this.#call('DELETE').catch((error: EagerError) => {
+    await deleted.catch((error: EagerError) => {
       if (error.code !== 'NOT_FOUND') throw error;
     });
   }
@@ -111,18 +129,4 @@ export class Session extends Scope {
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }
-}
-
-async function call<Reply>(method: string, url: string, token: string | undefined, body?: object): Promise<Reply> {
-  const headers: Record<string, string> = token === undefined ? {} : { authorization: `Bearer ${token}` };
-  let reply: Reply & { error?: ErrorBody };
-  try {
-    const response = await fetch(url, { method, headers, body: body ? stringifyJson(body) : null });
-    reply = (await response.json()) as typeof reply;
-  } catch (error) {
-    const { cause = error } = error as Error;
-    throw new EagerError('UNAVAILABLE', `No eagerd answered at ${url}: ${(cause as Error).message}`);
-  }
-  if (reply.error) throw EagerError.fromBody(reply.error);
-  return reply;
 }

@@ -31,6 +31,8 @@ import { batching } from './served.js';
 export const commandId = z.union([z.number(), z.string().max(1024), z.bigint()]);
 export type CommandId = z.infer<typeof commandId>;
 
+export const seq = z.int().min(0);
+
 export const inFlightLimit = z
   .int()
   .min(1)
@@ -81,6 +83,7 @@ function command<Type extends string, Fields extends z.ZodRawShape>(type: Type, 
       ...fields,
       executor: name.nullish().describe("The executor to run on, by default the session's own."),
       id: commandId.nullish().describe('On the stream, asks for a reply that carries this id.'),
+      seq: seq.nullish().describe('On a named stream, it runs only if this is above the last that was accepted.'),
     })
     .meta({ id, description });
 }
@@ -472,5 +475,9 @@ export const streamReply = z.object({
   type: z.string().optional(),
   outputs: z.array(z.string()).optional().describe('The names that the command would have bound.'),
   names: z.array(z.string()).optional().describe('The names that the command would have freed.'),
+  seq: seq.optional().describe('That of a command with no id that failed.'),
+  lastSeq: z.int().optional().describe('The last `seq` that a named stream has accepted, or -1.'),
+  dropped: size.optional().describe('How many replies came before those that a new socket is sent again.'),
+  serial: size.optional().describe('Ends each message of a numbered stream. It counts those that hold replies.'),
 });
 export type StreamReply = z.infer<typeof streamReply>;

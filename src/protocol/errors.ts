@@ -36,6 +36,8 @@ export const reasons = [
   'PLUGIN_FAILED',
   'TASK_UNAVAILABLE',
   'QUEUE_CLOSED',
+  'REPLY_LOST',
+  'KEY_REUSED',
 ] as const;
 
 export type Reason = (typeof reasons)[number];

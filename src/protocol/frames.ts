@@ -9,22 +9,31 @@ const align = (offset: number): number => Math.ceil(offset / 8) * 8;
 
 /** Returns a text frame or, when the message holds bytes, the parts of a binary one. The bytes are not copied. */
 export function encodeMessage(message: unknown): string | Uint8Array[] {
+  const { json, parts } = encodeParts(message);
+  return parts.length === 0 ? json : [headOf(json), ...parts];
+}
+
+/** A message's JSON, and the parts of its payload. */
+export function encodeParts(message: unknown): { json: string; parts: Uint8Array[] } {
   const parts: Uint8Array[] = [];
   let payloadLength = 0;
-  const text = stringifyJson(message, (bytes) => {
+  const json = stringifyJson(message, (bytes) => {
     const offset = align(payloadLength);
     if (offset > payloadLength) parts.push(new Uint8Array(offset - payloadLength));
     parts.push(bytes);
     payloadLength = offset + bytes.byteLength;
     return [offset, bytes.byteLength];
   });
-  if (parts.length === 0) return text;
+  return { json, parts };
+}
 
+/** All of a binary frame that comes before its payload. */
+export function headOf(text: string): Uint8Array {
   const json = utf8.encode(text);
   const head = new Uint8Array(align(lengthBytes + json.byteLength));
   new DataView(head.buffer).setUint32(0, json.byteLength, true);
   head.set(json, lengthBytes);
-  return [head, ...parts];
+  return head;
 }
 
 export function totalLength(parts: readonly Uint8Array[]): number {

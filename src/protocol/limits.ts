@@ -10,6 +10,9 @@ export const defaultLimits = {
   tenantBytes: 64 * GiB,
   sharedBytes: 16 * GiB,
   unclaimedBytes: GiB,
+  replayBytes: 512 * MiB,
+  idempotencyKeys: 250_000,
+  idempotencyBytes: 128 * MiB,
   commands: 100_000,
   names: 1_000_000,
   sessions: 4096,
@@ -53,6 +56,17 @@ export const defaultBlockingMilliseconds = 60_000;
 export const maximumQueueCapacity = 2 ** 24;
 /** What an element of a queue, or a tensor that was sent, is charged besides its values. */
 export const elementOverhead = 256;
+
+export const maximumKeyLength = 255;
+/** How long an `Idempotency-Key` is remembered after its reply, and how long when newer ones need its place. */
+export const keyMilliseconds = { usual: 3_600_000, least: 60_000 };
+/** How long a sessionless request with a key goes on after a hang-up, for a retry to come. */
+export const abandonedRequestMilliseconds = 10_000;
+
+export const maximumStreamNames = 1024;
+/** What a named stream keeps for a caller that does not acknowledge replies. */
+export const unacknowledged = { replies: 10_000, bytes: 64 * MiB };
+export const heartbeatMilliseconds = { least: 50, usual: 5000, most: 600_000 };
 
 export const maximumTenants = 256;
 export const maximumTasks = 1024;

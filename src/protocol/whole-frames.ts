@@ -15,13 +15,31 @@ const shortPiece = 64 * 1024;
  * which came with the handshake is left as it is.
  */
 export function readWholeFrames(socket: Socket, limit = Infinity): void {
-  if (socket.readableLength > 0) return;
-  new Intake(frameParts(socket.push.bind(socket), Math.min(limit, longestClaim))).readFrom(socket);
+  if (socket.readableLength === 0) intakeFor(socket, limit).readFrom(socket);
 }
 
-/** The same for a client's WebSocket that is still connecting. */
+function intakeFor(socket: Socket, limit: number): Intake {
+  return new Intake(frameParts(socket.push.bind(socket), Math.min(limit, longestClaim)));
+}
+
+/** The same for a client's WebSocket that is still connecting. A named stream's first frame may come with the handshake. */
 export function withWholeFrames(client: WebSocket): WebSocket {
-  return client.once('upgrade', ({ socket }) => client.once('open', () => readWholeFrames(socket)));
+  return client.once('upgrade', ({ socket }) =>
+    client.once('open', () => {
+      const intake = intakeFor(socket, Infinity);
+      if (socket.readableLength > 0) intake.push(takeUnread(socket));
+      intake.readFrom(socket);
+    }),
+  );
+}
+
+/** Reading would otherwise hand the bytes to the socket's listeners too. */
+function takeUnread(socket: Socket): Buffer {
+  const listeners = socket.listeners('data') as ((chunk: Buffer) => void)[];
+  for (const listener of listeners) socket.off('data', listener);
+  const unread = socket.read(socket.readableLength) as Buffer;
+  for (const listener of listeners) socket.on('data', listener);
+  return unread;
 }
 
 /** A frame that is longer than `longestPiece` is passed on in short pieces, for `ws` to join or refuse. */

@@ -5,6 +5,7 @@ import type { CommandList, ListObserver } from '../runtime/command-list.js';
 import type { ListOptions } from '../runtime/commands/context.js';
 import type { Session } from '../runtime/session.js';
 import { defaultTimeoutMs } from './bodies.js';
+import { markBegun, whenAbandoned } from './idempotency.js';
 import type { Call } from './route.js';
 
 /** A list's first failure, with the results of the commands before it. */
@@ -26,6 +27,7 @@ export async function execute(call: Call, session: Session, commands: unknown[],
   let timer: NodeJS.Timeout | undefined;
   await new Promise<void>((resolve, reject) => {
     list = session.submit(commands, { ...options, onAnswerable: resolve });
+    markBegun(call);
     timer = setTimeout(() => {
       const fate = session.id ? 'The commands carry on, unless executor.cancel drops them.' : 'The work was cancelled.';
       reject(new EagerError('DEADLINE_EXCEEDED', `There was no result within ${timeoutMs} ms (timeoutMs). ${fate}`));
@@ -60,7 +62,7 @@ export async function executeSessionless(
 ): Promise<Result[]> {
   const session = call.tenant.openThrowaway(call.request.log as Session['log'], isBrief);
   const close = (): void => session.close(requestEnded);
-  call.reply.raw.once('close', close);
+  whenAbandoned(call, close);
   try {
     return await execute(call, session, commands, options);
   } finally {

@@ -12,7 +12,8 @@ import type { Call } from './route.js';
 import { Tunnel } from './tunnel.js';
 
 /** The caller's Host, Origin and token have been checked here, and the tenant's own credentials go in their place. */
-const passedOn = /^(accept(-encoding)?|content-(type|length|encoding)|transfer-encoding|if-none-match)$/;
+const passedOn =
+  /^(accept(-encoding)?|content-(type|length|encoding)|transfer-encoding|if-none-match|idempotency-key)$/;
 const passedOnUpgrading = /^(upgrade|connection|sec-websocket-(key|version|protocol))$/;
 const passedBack = /^(?!(connection|keep-alive|transfer-encoding)$)/;
 

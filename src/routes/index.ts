@@ -2,19 +2,22 @@ import { Readable } from 'node:stream';
 import type { FastifyInstance } from 'fastify';
 import { invalid } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
+import { streamQuery } from '../protocol/streams.js';
+import { validate } from '../protocol/validate.js';
 import { readWholeFrames } from '../protocol/whole-frames.js';
 import { clusterRoutes } from './cluster.js';
 import { sessionOf } from './execute.js';
 import { functionRoutes } from './functions.js';
 import { healthRoutes } from './health.js';
+import { idempotencyHooks } from './idempotency.js';
 import { inferenceRoutes } from './inference.js';
 import { metricsRoutes } from './metrics.js';
+import { streamOf } from './named-streams.js';
 import { queueRoutes } from './queues.js';
 import type { Call, Route, ServerState } from './route.js';
 import { sessionlessRoutes } from './sessionless.js';
 import { sessionRoutes } from './sessions.js';
 import { dropWhenSilent } from './silence.js';
-import { Stream } from './stream.js';
 import { tensorRoutes } from './tensors.js';
 import { keepAliveMilliseconds } from './tunnel.js';
 import { variableRoutes } from './variables.js';
@@ -33,6 +36,8 @@ export const routes: readonly Route[] = [
 ];
 export const streamPath = '/v1/sessions/:id/stream';
 
+const queryOf = ({ query }: Call['request']) => validate(streamQuery, query, 'The query');
+
 export function mountRoutes(app: FastifyInstance, server: ServerState): void {
   for (const route of routes) {
     app.route({
@@ -40,6 +45,7 @@ export function mountRoutes(app: FastifyInstance, server: ServerState): void {
       url: route.path,
       config: { takes: route.takes, onChief: route.onChief, onHomeOf: route.onHomeOf },
       logLevel: (route.open ?? route.quiet) && 'warn',
+      ...idempotencyHooks(route),
       async handler(request: Call['request'], reply) {
         const answer = await route.handle({ server, tenant: request.tenant, request, reply });
         if (answer instanceof Readable || answer instanceof Uint8Array) return answer;
@@ -51,9 +57,10 @@ export function mountRoutes(app: FastifyInstance, server: ServerState): void {
   app.route({
     method: 'GET',
     url: streamPath,
-    // An unknown session is refused before the upgrade, while there is still a status to say it with.
+    // An unknown session or a wrong query is refused before the upgrade, while there is still a status to say it with.
     preHandler(request: Call['request'], _, done) {
-      sessionOf({ request });
+      const session = sessionOf({ request });
+      if (request.ws) streamOf(session, queryOf(request));
       done();
     },
     handler() {
@@ -67,7 +74,8 @@ export function mountRoutes(app: FastifyInstance, server: ServerState): void {
       request.raw.socket.setKeepAlive(true, keepAliveMilliseconds);
       const { jsonBytes, uploadBytes } = request.tenant.limits;
       readWholeFrames(request.raw.socket, jsonBytes + uploadBytes);
-      new Stream(socket, sessionOf({ request }));
+      const query = queryOf(request);
+      streamOf(sessionOf({ request }), query).attach(socket, query.heartbeatMs);
       request.log.info('stream opened');
     },
   });

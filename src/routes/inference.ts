@@ -18,6 +18,7 @@ import { compressedReply, inflatedBody } from './compression.js';
 import { json, raw } from './downloads.js';
 import { requestEnded } from './execute.js';
 import { checkReady } from './health.js';
+import { whenAbandoned } from './idempotency.js';
 import type { Call, Route } from './route.js';
 
 const manifest = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8')) as {
@@ -61,7 +62,7 @@ async function infer(call: Call): Promise<Buffer> {
   const timeOut = (): void =>
     interest.abort(new EagerError('DEADLINE_EXCEEDED', `There was no result within ${defaultTimeoutMs} ms.`));
   const timer = setTimeout(timeOut, defaultTimeoutMs);
-  reply.raw.once('close', () => reply.raw.writableEnded || interest.abort(requestEnded));
+  whenAbandoned(call, () => interest.abort(requestEnded));
   try {
     const message = await readMessage(call);
     const [head, ...payload] = await withModel(call, async (served) => {
@@ -145,6 +146,7 @@ const modelRoutes: Route[] = [
     path: '/infer',
     operationId: 'infer',
     summary: 'Call a served function. Binary tensors follow the JSON, whose length is Inference-Header-Content-Length',
+    isPure: true,
     takes: 'compressed bytes',
     body: inferenceRequest,
     binaryTypes: [raw],
@@ -190,6 +192,7 @@ export const inferenceRoutes: Route[] = [
     path: '/v2/repository/index',
     operationId: 'listModels',
     summary: 'List the served functions',
+    isPure: true,
     onChief: true,
     replies: { 200: z.array(z.object({ name: z.string(), version: z.string(), state: z.literal('READY') })) },
     handle: ({ tenant }) => tenant.functions.list().map(({ name }) => ({ name, version, state: 'READY' })),

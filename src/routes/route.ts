@@ -47,6 +47,8 @@ export interface Route {
   binaryTypes?: readonly string[];
   /** A reply that is never JSON has no schema. */
   replies: Readonly<Record<number, z.ZodType | undefined>>;
+  /** Whether a POST changes nothing, so that a retry whose reply was not kept may simply run again. */
+  isPure?: true;
   /** Whether callers need no token. */
   open?: true;
   /** Whether the other tasks of a cluster pass it on to the chief. */

@@ -27,6 +27,7 @@ export const sessionlessRoutes: Route[] = [
     path: '/v1/ops/:op',
     operationId: 'runOp',
     summary: 'Run one operator on the tensors in the request',
+    isPure: true,
     body: opBody,
     replies: { 200: opReply },
     async handle(call) {

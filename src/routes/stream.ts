@@ -1,70 +1,121 @@
-/** One WebSocket on a session: messages in, replies out as they are ready. */
+/** A session's stream: messages in, replies out as they are ready. One with a name goes on from socket to socket. */
 import type { WebSocket } from 'ws';
-import { commandId, type Progress, type StreamReply } from '../protocol/commands.js';
+import type { Progress, StreamReply } from '../protocol/commands.js';
 import { discard, largeBytes } from '../protocol/discard.js';
-import { exhausted, quote, type EagerError } from '../protocol/errors.js';
-import { encodeMessage, fragmentsOf, splitFrame } from '../protocol/frames.js';
+import { exhausted, invalid, quote, type EagerError } from '../protocol/errors.js';
+import { splitFrame } from '../protocol/frames.js';
 import { parseJson } from '../protocol/json-input.js';
-import { isRecord } from '../protocol/validate.js';
+import { heartbeatMilliseconds } from '../protocol/limits.js';
+import { envelope } from '../protocol/streams.js';
+import { isRecord, validate } from '../protocol/validate.js';
 import type { CommandList } from '../runtime/command-list.js';
 import type { Session } from '../runtime/session.js';
 import type { Task } from '../runtime/task.js';
+import { idOf, type Admitted, type Resumption } from './resumption.js';
+import { StreamMessage } from './stream-message.js';
 
 /** The socket is not read while this much of what came in is unfinished, or of what goes out is unsent. */
 const backlogBytes = 256 * 2 ** 20;
 const repliesPerMessage = 1024;
-const goingAway = 1001;
+const [goingAway, replaced] = [1001, 4000];
 
 export class Stream {
+  #socket: WebSocket | undefined;
   #replies: StreamReply[] = [];
   #lastList: CommandList | undefined;
   #unfinishedBytes = 0;
+  /** What has come in since the caller was last told how far the stream is, and so what it keeps to send again. */
+  #untoldBytes = 0;
   #flushScheduled = false;
 
   constructor(
-    private readonly socket: WebSocket,
     private readonly session: Session,
-  ) {
-    const letGo = session.hold((reason) => {
+    readonly resumption?: Resumption,
+  ) {}
+
+  attach(socket: WebSocket, heartbeatMs: number = heartbeatMilliseconds.usual): void {
+    const { resumption } = this;
+    const old = this.#socket;
+    old?.resume();
+    // It may be half open, and would hold on to what it has not sent.
+    if (old?.bufferedAmount) old.terminate();
+    else old?.close(replaced, 'STREAM_REPLACED');
+    this.#socket = socket;
+
+    const letGo = this.session.hold((reason) => {
       // The commands that closing cancelled are answered first.
       setImmediate(() => {
         socket.resume();
         socket.close(goingAway, reason.reason ?? reason.code);
       });
     });
-    socket.on('close', letGo);
+    const heartbeat = resumption?.isNumbered ? setInterval(() => this.#tellPosition(), heartbeatMs).unref() : undefined;
+    socket.on('close', () => {
+      letGo();
+      clearInterval(heartbeat);
+      if (this.#socket === socket) this.#socket = undefined;
+    });
     socket.binaryType = 'fragments';
-    socket.on('message', (message: Buffer | Buffer[]) => this.#receive(message));
+    // The `lastSeq` that a new socket was told must stay true, so nothing more is taken from the old one.
+    socket.on('message', (message: Buffer | Buffer[]) => this.#socket === socket && this.#receive(message));
+    for (const message of resumption?.greeting ?? []) this.#write(message);
+    this.#regulate();
   }
 
   #receive(frame: Buffer | Buffer[]): void {
-    let commands: unknown[] | undefined;
+    let admitted: Admitted | undefined;
     try {
       const { jsonBytes, uploadBytes } = this.session.limits;
       const { json, payload } = Array.isArray(frame) ? splitFrame(frame) : { json: frame, payload: undefined };
       if (json.length > jsonBytes) {
         throw exhausted(`A message's JSON may be ${jsonBytes} bytes long (--max-json-bytes). Send tensors as bytes.`);
       }
-      const message = parseJson(json);
-      commands = Array.isArray(message) ? message : [message];
+      const byteLength = json.length + (payload?.length ?? 0);
+      admitted = this.#admit(parseJson(json));
+      this.#untoldBytes += byteLength;
       if (payload && payload.length > uploadBytes) {
         throw exhausted(`A frame's payload may have ${uploadBytes} bytes (--max-upload-bytes), not ${payload.length}.`);
       }
       // Most clients send the JSON and the payload as one fragment, which is then what there is to free.
       const whole = Array.isArray(frame) ? frame.find(({ buffer }) => buffer === payload?.buffer) : undefined;
-      this.#submit(commands, payload, json.length + (payload?.length ?? 0), whole ?? payload);
+      if (admitted.commands.length > 0) this.#submit(admitted, payload, byteLength, whole ?? payload);
     } catch (thrown) {
-      const error = this.session.toPublicError(thrown);
-      // A caller that waits on ids must hear of each of them.
-      const ids = (commands ?? []).map(idOf).filter((id) => id !== undefined);
-      const body = error.toBody();
-      for (const id of ids.length > 0 ? ids : [undefined]) this.#send({ id, error: body });
+      this.#refuse(admitted, this.session.toPublicError(thrown));
     }
+    if (this.#untoldBytes >= largeBytes) this.#tellPosition();
     this.#regulate();
   }
 
+  #admit(message: unknown): Admitted {
+    const { resumption } = this;
+    const isEnvelope = isRecord(message) && !('type' in message) && ('commands' in message || 'ack' in message);
+    const { seq, ack, commands } = isEnvelope
+      ? validate(envelope, message, 'The message')
+      : { commands: Array.isArray(message) ? message : [message] };
+    if (!resumption) {
+      if ((seq ?? ack) != null) throw invalid('"seq" and "ack" need a stream with a name: ?stream=NAME.');
+      return { commands: commands ?? [] };
+    }
+    if (ack != null) resumption.acknowledge(ack);
+    const admitted = resumption.admit(commands ?? [], seq ?? undefined);
+    if (admitted.lost?.length) this.#write(new StreamMessage(admitted.lost));
+    return admitted;
+  }
+
+  /** A caller that waits on ids must hear of each of them. */
+  #refuse({ commands, places }: Admitted = { commands: [] }, error: EagerError): void {
+    const body = error.toBody();
+    const ids = commands.map(idOf);
+    if (ids.every((id) => id === undefined)) return this.#send({ error: body, seq: places?.[0]?.seq });
+    for (const [index, id] of ids.entries()) {
+      if (id === undefined) continue;
+      this.resumption?.answering(places?.[index]!.seq, id);
+      this.#send({ id, error: body });
+    }
+  }
+
   #submit(
-    commands: unknown[],
+    { commands, places }: Admitted,
     payload: Uint8Array | undefined,
     byteLength: number,
     holder: Uint8Array | undefined,
@@ -78,25 +129,33 @@ export class Stream {
         // The bytes of a command that was dropped may still be on their way into the pipe.
         if (holder && !failed) discard(holder);
       }
-      this.#answer(task);
-      if (this.socket.isPaused) this.#flushSoon();
+      this.#answer(task, places?.[task.index]);
+      if (this.#socket?.isPaused) this.#flushSoon();
     };
-    this.#lastList = this.session.submit(commands, { payload, binary: true, needsIds: true, onSettled, onProgress: this.#tell });
-    if (commands.length > 0) this.#unfinishedBytes += byteLength;
+    this.#lastList = this.session.submit(commands, {
+      payload,
+      binary: true,
+      needsIds: true,
+      onSettled,
+      onProgress: this.#tell,
+    });
+    this.#unfinishedBytes += byteLength;
   }
 
   /** It has no `id` of its own, so that no caller takes it for the command's reply. */
   readonly #tell = ({ input }: Task, progress: Progress): void => {
     const id = idOf(input);
-    if (id !== undefined) this.#send({ progress: { id, ...progress } });
+    if (id !== undefined && this.#socket) this.#send({ progress: { id, ...progress } });
   };
 
-  #answer(task: Task): void {
-    const { input, index, result, error } = task;
+  #answer(task: Task, place: NonNullable<Admitted['places']>[number] | undefined): void {
+    const { input, result, error } = task;
+    const index = place?.index ?? task.index;
     const id = idOf(input);
     task.result = undefined;
+    if (id !== undefined) this.resumption?.answering(place?.seq, id);
     if (id !== undefined) this.#send(error ? { id, error: error.toBody(index) } : { id, result });
-    else if (error) this.#send(pushedFailure(input, index, error));
+    else if (error) this.#send({ ...pushedFailure(input, index, error), seq: place?.seq });
     // Values are bounded for each list, but not for the many lists that one message could answer.
     if (task.replyBytes >= largeBytes) this.#flush();
   }
@@ -117,38 +176,44 @@ export class Stream {
   }
 
   #flush(): void {
-    const { socket } = this;
-    const replies = this.#replies;
+    const { resumption } = this;
+    let replies = this.#replies;
+    if (replies.length === 0) return;
     this.#replies = [];
-    if (replies.length === 0 || socket.readyState !== socket.OPEN) return;
+    if (!resumption && !this.#socket) return;
+    resumption?.number(replies);
     let message;
     try {
-      message = encodeMessage(replies);
+      message = new StreamMessage(replies);
     } catch (thrown) {
       const error = this.session.toPublicError(thrown).toBody();
-      message = encodeMessage(replies.map(({ id }) => ({ id, error })));
+      message = new StreamMessage((replies = replies.map((reply) => (reply.result ? { id: reply.id, error } : reply))));
     }
-    if (typeof message === 'string') return socket.send(message, this.#regulate);
-    const fragments = fragmentsOf(message);
-    for (const [position, fragment] of fragments.entries()) {
-      socket.send(fragment, { fin: position === fragments.length - 1 }, (error) => {
-        if (!error) discard(fragment);
-        this.#regulate();
-      });
-    }
+    this.#untoldBytes = 0;
+    this.#write(message);
+    resumption?.keep(message, replies);
+  }
+
+  /** It is both a heartbeat and an acknowledgement. Behind unsent replies it would only pile up. */
+  #tellPosition(): void {
+    if (!this.resumption?.isNumbered || this.#socket?.bufferedAmount !== 0) return;
+    this.#untoldBytes = 0;
+    this.#write(new StreamMessage([this.resumption.position]));
+  }
+
+  #write(message: StreamMessage): void {
+    const socket = this.#socket;
+    if (socket && socket.readyState === socket.OPEN) message.writeTo(socket, this.#regulate);
   }
 
   /** Back-pressure: a caller that is ahead of its executor, or behind on its replies, is no longer read. */
   readonly #regulate = (): void => {
-    const { socket } = this;
+    const socket = this.#socket;
+    if (!socket) return;
     const behind = this.#lastList?.congested || Math.max(this.#unfinishedBytes, socket.bufferedAmount) > backlogBytes;
     if (behind && socket.readyState === socket.OPEN) socket.pause();
     else if (socket.isPaused) socket.resume();
   };
-}
-
-function idOf(command: unknown): StreamReply['id'] {
-  return isRecord(command) && command.id != null ? commandId.safeParse(command.id).data : undefined;
 }
 
 /** With no id to go by, a failure says which command it was. */

@@ -80,6 +80,7 @@ export class Session {
   readonly #lists = new Set<CommandList>();
   /** Open sockets, each with what to tell when the session closes. */
   readonly #holders = new Set<(reason: EagerError) => void>();
+  readonly #cleanups: (() => void)[] = [];
   readonly #idleTimer: NodeJS.Timeout | undefined;
   readonly #onIdle: (() => void) | undefined;
   #closed: EagerError | undefined;
@@ -181,6 +182,11 @@ export class Session {
     };
   }
 
+  /** Unlike `hold`, it does not keep the session from expiring. */
+  whenClosed(cleanup: () => void): void {
+    this.#cleanups.push(cleanup);
+  }
+
   describe(): SessionDescription {
     const { isolation, seed, idleSeconds } = this.#options;
     const devices = [...this.devices, ...(this.forTask === undefined ? this.remote.devices() : [])];
@@ -219,5 +225,6 @@ export class Session {
     this.profile?.close();
     this.quota.close();
     for (const onClose of this.#holders) onClose(reason);
+    for (const cleanup of this.#cleanups) cleanup();
   }
 }

@@ -10,6 +10,7 @@ import { maximumNameLength } from '../protocol/limits.js';
 import { batchingHeader } from '../protocol/served.js';
 import { binaryTypes, raw } from '../routes/downloads.js';
 import { mountForwarding } from '../routes/forwarding.js';
+import { replayedHeader } from '../routes/idempotency.js';
 import { mountRoutes, routes, streamPath } from '../routes/index.js';
 import { metricsPath } from '../routes/metrics.js';
 import type { ServerState } from '../routes/route.js';
@@ -142,7 +143,16 @@ async function guard(app: FastifyInstance, access: Access): Promise<void> {
   await app.register(cors, {
     origin: (origin, done) => done(null, access.allowsOrigin(origin)),
     methods: ['GET', 'POST', 'PUT', 'DELETE'],
-    exposedHeaders: ['eagerd-dtype', 'eagerd-shape', 'etag', batchingHeader, 'x-request-id', jsonLengthHeader],
+    exposedHeaders: [
+      'eagerd-dtype',
+      'eagerd-shape',
+      'etag',
+      batchingHeader,
+      'x-request-id',
+      jsonLengthHeader,
+      replayedHeader,
+      'retry-after',
+    ],
   });
   app.decorateRequest('tenant');
   app.addHook('onRequest', (request, _, done) => {

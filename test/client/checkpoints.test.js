@@ -133,10 +133,10 @@ test('mistakes are named, and change nothing', async (t, { tensor, variable, sav
 });
 
 t.test('progress goes to its own call, and is no failure', async (t) => {
-  let deliver;
   const sent = [];
-  const socket = { send: (text) => sent.push(...JSON.parse(text)), onMessage: (listener) => (deliver = listener) };
-  const connection = new Connection({ ...socket, onClose() {}, close() {} });
+  const channel = { pack: (commands) => commands, send: (commands) => sent.push(...commands), close() {} };
+  const connection = new Connection(channel);
+  const deliver = (text) => channel.receiver.onReplies(JSON.parse(text));
   const scope = new Scope(connection);
   const tree = { weight: scope.variable(1) };
   const heard = [];

@@ -132,7 +132,7 @@ t.test('a long chain is pipelined', async (t) => {
 
 t.test('losing the server rejects, and never hangs', async (t) => {
   await t.rejects(connect(server.url), { code: 'UNAUTHENTICATED' });
-  const session = await connect(server.url, { token });
+  const session = await connect(server.url, { token, reconnectMs: 100 });
   const one = session.tensor(1);
   await server.stop('SIGKILL');
   await t.rejects(one.read(), { code: 'UNAVAILABLE' });
