@@ -1,3 +1,5 @@
+// Sessions and tensors work with `using`, whatever libraries an application compiles with.
+/// <reference lib="esnext.disposable" preserve="true" />
 export type { Progress } from '../protocol/commands.js';
 export type { Dtype } from '../protocol/dtypes.js';
 export { EagerError, type ErrorCode, type Reason } from '../protocol/errors.js';
