@@ -132,6 +132,40 @@ paths:
             application/json:
               schema:
                 $ref: "#/components/schemas/Failure"
+  /v1/task/sync:
+    post:
+      operationId: syncTask
+      summary: Wait for the work now in flight in `sessions`, and in those that use the calling task. A task sends this as it
+        drains
+      parameters:
+        - $ref: "#/components/parameters/IdempotencyKey"
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                sessions:
+                  anyOf:
+                    - type: array
+                      items:
+                        type: string
+                    - type: "null"
+              additionalProperties: false
+      responses:
+        "200":
+          description: Done
+          content:
+            application/json:
+              schema:
+                type: object
+                properties: {}
+        default:
+          description: Failed
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/Failure"
   /v1/devices:
     get:
       operationId: listDevices
@@ -1195,7 +1229,7 @@ paths:
   /readyz:
     get:
       operationId: checkReadiness
-      summary: Answers 200 once ops can run
+      summary: Answers 200 while ops can run, and until the server begins to shut down
       security: []
       responses:
         "200":
@@ -1518,6 +1552,7 @@ components:
             - SESSION_CLOSED
             - SESSION_EXPIRED
             - SERVER_RESTARTED
+            - DRAINING
             - ENGINE_DIED
             - PLUGIN_FAILED
             - TASK_UNAVAILABLE

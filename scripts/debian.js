@@ -27,13 +27,13 @@ export function installed(program) {
 }
 
 /** The same for a server, which is only unpacked: to install it would also start it, on every interface. */
-export function unpacked(server) {
+export function unpacked(server, program = server) {
   const folder = join(cache, server);
-  const programs = join(folder, 'usr/sbin');
-  if (!find(server, programs)) {
+  const programs = ['usr/sbin', 'usr/bin'].map((path) => join(folder, path));
+  if (!find(program, ...programs)) {
     aptGet(['download'], server, folder);
     const archive = readdirSync(folder).find((name) => name.endsWith('.deb'));
     execFileSync('dpkg-deb', ['--extract', archive, '.'], { cwd: folder, timeout: 60_000 });
   }
-  return find(server, programs);
+  return find(program, ...programs);
 }

@@ -6,9 +6,14 @@ import { fileURLToPath } from 'node:url';
 export const cli = fileURLToPath(new URL('../dist/server/cli.js', import.meta.url));
 
 /** Starts the built server on a free port of the loopback interface. */
-export async function startServer(flags = [], { env = {}, keepLogs = true, nodeFlags = [], program = cli } = {}) {
+export async function startServer(
+  flags = [],
+  { env = {}, keepLogs = true, nodeFlags = [], program = cli, detached } = {},
+) {
   const child = spawn(process.execPath, [...nodeFlags, program, 'serve', '--port', '0', ...flags], {
-    env: { PATH: process.env.PATH, ...env },
+    // Work that is left running must not hold up `stop`, unless the caller asks for a drain.
+    env: { PATH: process.env.PATH, EAGERD_DRAIN_SECONDS: '0', ...env },
+    detached,
     stdio: ['ignore', 'pipe', 'inherit'],
   });
   const exited = once(child, 'exit');
@@ -32,6 +37,8 @@ export async function startServer(flags = [], { env = {}, keepLogs = true, nodeF
     port,
     pid: child.pid,
     logs,
+    /** Resolves to its exit status. */
+    exited: exited.then(([status]) => status),
     /** The process id of every engine that it has started, oldest first. */
     engines,
     async stop(signal = 'SIGTERM') {

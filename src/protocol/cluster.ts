@@ -16,6 +16,8 @@ export function taskName({ job, index }: TaskId): string {
 
 /** Names the task that sent a request. Its receiver answers for itself alone, and passes nothing on. */
 export const taskHeader = 'eagerd-task';
+/** Where a task that is draining waits for another's work. */
+export const taskSyncPath = '/v1/task/sync';
 
 const sessionId = /^(?<job>[\w-]+)\.(?<index>\d+)-(?<incarnation>[0-9a-f]{12})-[0-9a-f]{32}$/;
 

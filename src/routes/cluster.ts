@@ -1,10 +1,21 @@
 /** The cluster's tasks, and their devices. */
 import { z } from 'zod';
-import { taskDescription, taskState, type TaskDescription, type TaskState } from '../protocol/cluster.js';
+import {
+  taskDescription,
+  taskHeader,
+  taskState,
+  taskSyncPath,
+  type TaskDescription,
+  type TaskState,
+} from '../protocol/cluster.js';
 import { deviceDescription } from '../protocol/sessions.js';
 import type { Peer } from '../runtime/cluster/peer.js';
+import { finishLists } from '../runtime/draining.js';
 import type { Tenant } from '../runtime/tenant.js';
+import { readBody } from './bodies.js';
 import type { Route } from './route.js';
+
+const syncBody = z.strictObject({ sessions: z.array(z.string()).nullish() });
 
 function describeSelf(tenant: Tenant): TaskDescription {
   const { name, incarnation } = tenant.cluster;
@@ -26,6 +37,24 @@ export const clusterRoutes: Route[] = [
     quiet: true,
     replies: { 200: taskDescription },
     handle: ({ tenant }) => describeSelf(tenant),
+  },
+  {
+    method: 'POST',
+    path: taskSyncPath,
+    operationId: 'syncTask',
+    summary:
+      'Wait for the work now in flight in `sessions`, and in those that use the calling task. A task sends this as it drains',
+    body: syncBody,
+    replies: { 200: z.object({}) },
+    async handle(call) {
+      const named = new Set(readBody(call, syncBody).sessions);
+      const caller = String(call.request.headers[taskHeader]);
+      const hangUp = new AbortController();
+      call.reply.raw.once('close', () => hangUp.abort());
+      const sessions = [...call.tenant.liveSessions].filter(({ id, remote }) => named.has(id) || remote.uses(caller));
+      await finishLists(sessions, hangUp.signal);
+      return {};
+    },
   },
   {
     method: 'GET',

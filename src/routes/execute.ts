@@ -3,6 +3,7 @@ import type { Result } from '../protocol/commands.js';
 import { EagerError } from '../protocol/errors.js';
 import type { CommandList, ListObserver } from '../runtime/command-list.js';
 import type { ListOptions } from '../runtime/commands/context.js';
+import { refuseNewWork } from '../runtime/draining.js';
 import type { Session } from '../runtime/session.js';
 import { defaultTimeoutMs } from './bodies.js';
 import { markBegun, whenAbandoned } from './idempotency.js';
@@ -22,6 +23,7 @@ type Options = ListOptions & Pick<ListObserver, 'onSettled'> & { timeoutMs?: num
 
 /** Sets the status to 202 when the commands were only accepted, and are still to run. */
 export async function execute(call: Call, session: Session, commands: unknown[], options: Options): Promise<Result[]> {
+  if (call.request.isLate) refuseNewWork(session, commands);
   const timeoutMs = options.timeoutMs ?? defaultTimeoutMs;
   let list!: CommandList;
   let timer: NodeJS.Timeout | undefined;

@@ -1,5 +1,4 @@
 /** The tenant's functions, through the Open Inference Protocol. It calls them models. */
-import { readFileSync } from 'node:fs';
 import { z } from 'zod';
 import { EagerError, exhausted, invalid, quote } from '../protocol/errors.js';
 import {
@@ -12,6 +11,7 @@ import {
   tensorMetadata,
 } from '../protocol/inference.js';
 import type { Port } from '../protocol/ports.js';
+import { version as serverVersion } from '../protocol/version.js';
 import type { ServedFunction } from '../runtime/serving/served-function.js';
 import { defaultTimeoutMs } from './bodies.js';
 import { compressedReply, inflatedBody } from './compression.js';
@@ -20,10 +20,6 @@ import { requestEnded } from './execute.js';
 import { checkReady } from './health.js';
 import { whenAbandoned } from './idempotency.js';
 import type { Call, Route } from './route.js';
-
-const manifest = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8')) as {
-  version: string;
-};
 
 /** A name has one model at a time. Its version never changes, so a client that pins it follows replacements. */
 const version = '1';
@@ -164,7 +160,7 @@ export const inferenceRoutes: Route[] = [
     replies: { 200: z.object({ name: z.string(), version: z.string(), extensions: strings }) },
     handle: () => ({
       name: 'eagerd',
-      version: manifest.version,
+      version: serverVersion,
       extensions: ['binary_tensor_data', 'model_configuration'],
     }),
   },

@@ -15,12 +15,15 @@ declare module 'fastify' {
   interface FastifyRequest {
     /** Whose token it came with. An open route has none. */
     tenant: Tenant;
+    /** Whether it arrived after the server began to drain. */
+    isLate: boolean;
   }
 }
 
 /** What a route may know of the server as a whole. */
 export interface ServerState {
   readonly ready: boolean;
+  readonly isStopping: boolean;
   /** What a tenant may see, or with none, what the holder of `--metrics-token` may. */
   metrics(reader: Tenant | undefined): Promise<string>;
 }

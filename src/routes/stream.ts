@@ -9,6 +9,7 @@ import { heartbeatMilliseconds } from '../protocol/limits.js';
 import { envelope } from '../protocol/streams.js';
 import { isRecord, validate } from '../protocol/validate.js';
 import type { CommandList } from '../runtime/command-list.js';
+import { refuseNewWork } from '../runtime/draining.js';
 import type { Session } from '../runtime/session.js';
 import type { Task } from '../runtime/task.js';
 import { idOf, type Admitted, type Resumption } from './resumption.js';
@@ -120,6 +121,7 @@ export class Stream {
     byteLength: number,
     holder: Uint8Array | undefined,
   ): void {
+    if (this.session.tenant.isDraining) refuseNewWork(this.session, commands);
     let unsettled = commands.length;
     let failed = false;
     const onSettled = (task: Task): void => {

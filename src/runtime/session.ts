@@ -36,6 +36,7 @@ export interface Surroundings {
   readonly files: Files;
   readonly limits: Limits;
   readonly tally: CommandTally;
+  readonly isDraining: boolean;
   /** Every session that is not closed, even one that has no id. */
   readonly liveSessions: Set<Session>;
   readonly quota: Quota;
@@ -119,6 +120,11 @@ export class Session {
 
   get idleSeconds(): number {
     return this.#options.idleSeconds;
+  }
+
+  /** Those that are unfinished. */
+  get lists(): ReadonlySet<CommandList> {
+    return this.#lists;
   }
 
   get closed(): boolean {

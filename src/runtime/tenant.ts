@@ -60,6 +60,7 @@ export class Tenant implements Surroundings {
   readonly functions: ServedFunctions;
   readonly tally = new CommandTally();
   readonly liveSessions = new Set<Session>();
+  isDraining = false;
   readonly #gpus: readonly SharedGpu[];
   readonly #sessions = new Map<string, Session>();
   readonly #ended = new LRUCache<string, keyof typeof closings>({ maxSize: 65_536, sizeCalculation: () => 1 });

@@ -17,6 +17,7 @@ import type { ServerState } from '../routes/route.js';
 import { Access } from './access.js';
 import type { Config } from './config.js';
 import { mountDocs } from './docs.js';
+import type { Drain } from './drain.js';
 import { refuseUnreadable, sendError, unknownRoute } from './error-replies.js';
 import type { Membership } from './membership.js';
 import type { Tenants } from './tenants.js';
@@ -28,6 +29,7 @@ export interface AppSetup {
   membership: Membership;
   tenants: Tenants;
   traffic: Traffic;
+  drain: Drain;
   tls: Tls | undefined;
   log: FastifyBaseLogger;
 }
@@ -55,7 +57,7 @@ function noSchemas(): never {
 const openPaths = new Set(routes.filter(({ open }) => open).map(({ path }) => path));
 
 export async function buildApp(setup: AppSetup): Promise<FastifyInstance> {
-  const { config, membership, tenants, traffic, tls, log } = setup;
+  const { config, membership, tenants, traffic, drain, tls, log } = setup;
   const http = { IncomingMessage: Request };
   const app = Fastify({
     loggerInstance: log,
@@ -108,6 +110,7 @@ export async function buildApp(setup: AppSetup): Promise<FastifyInstance> {
   app.addHook('onRequest', traffic.watch);
   await guard(app, new Access(config, membership, tenants));
   app.addHook('onRequest', refuseStrayUpgrade);
+  app.decorateRequest('isLate', false).addHook('onRequest', drain.admit);
   if (membership.isClustered) mountForwarding(app);
   mountRoutes(app, stateOf(setup));
   mountDocs(app);
@@ -120,10 +123,13 @@ const refuseStrayUpgrade: onRequestHookHandler = ({ ws, is404, routeOptions }, _
   done();
 };
 
-function stateOf({ tenants, traffic }: AppSetup): ServerState {
+function stateOf({ tenants, traffic, drain }: AppSetup): ServerState {
   return {
     get ready() {
-      return tenants.ready;
+      return tenants.ready && !drain.hasBegun;
+    },
+    get isStopping() {
+      return drain.hasBegun;
     },
     async metrics(reader) {
       const { scrape } = await import('./metrics.js');

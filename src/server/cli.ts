@@ -1,19 +1,40 @@
 #!/usr/bin/env node
 import { Command } from 'commander';
+import { version } from '../protocol/version.js';
 import { configFrom, serveOptions } from './config.js';
+import { checkVariables, dropServiceLinks } from './environment.js';
 import type { InspectOptions } from './inspect.js';
 
-const program = new Command('eagerd').description('Eager tensor execution as a service');
+const program = new Command('eagerd')
+  .description('Eager tensor execution as a service')
+  .version(version)
+  // A misspelt `--token=…` would be quoted whole.
+  .configureOutput({ outputError: (text, write) => write(text.replace(/(unknown option '[^=']*)=.*'/, "$1'")) });
 
 const serveCommand = program
   .command('serve')
   .description('Serve ONNX operators over REST and WebSocket')
   .action(async (values: Record<string, unknown>) => {
-    await import('./serve.js')
-      .then(({ serve }) => serve(configFrom(values)))
-      .catch((error: Error) => program.error(`error: ${error.message}`));
+    try {
+      checkVariables(serveOptions.map(({ envVar }) => envVar!));
+      const config = configFrom(values);
+      const { serve } = await import('./serve.js');
+      await serve(config);
+    } catch (error) {
+      program.error(`error: ${withVariables((error as Error).message)}`);
+    }
   });
 for (const option of serveOptions) serveCommand.addOption(option);
+serveCommand.addHelpText('after', '\nA flag overrides its variable. Lists are separated by commas.');
+
+/** Messages name flags, which the operator may have given as variables. */
+function withVariables(message: string): string {
+  const named = new Set(message.match(/--[a-z-]+/g));
+  const notes = serveOptions
+    .filter((option) => named.has(option.long!) && serveCommand.getOptionValueSource(option.attributeName()) === 'env')
+    .map(({ long, envVar }) => `(${long} was given as ${envVar})`);
+  return [message, ...notes].join('\n');
+}
 
 program
   .command('inspect')
@@ -26,4 +47,5 @@ program
     await runInspect(uri, options);
   });
 
+dropServiceLinks();
 await program.parseAsync();

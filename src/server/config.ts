@@ -34,6 +34,8 @@ export interface Config {
   opTimeout: number;
   idleSeconds: number;
   unclaimedSeconds: number;
+  drainSeconds: number;
+  drainDelaySeconds: number;
   logLevel: string;
   limits: Limits;
 }
@@ -70,6 +72,12 @@ function seconds(text: string): number {
   const most = maximumTimerMilliseconds / 1000;
   if (Number(text) > 0 && Number(text) <= most) return Number(text);
   throw new InvalidArgumentError(`It must be a number of seconds, above 0 and up to ${most}.`);
+}
+
+function secondsOrZero(text: string): number {
+  const most = maximumTimerMilliseconds / 1000;
+  if (text.trim() && Number(text) >= 0 && Number(text) <= most) return Number(text);
+  throw new InvalidArgumentError(`It must be a number of seconds from 0 to ${most}.`);
 }
 
 function onOrOff(text: string): boolean {
@@ -162,72 +170,99 @@ const limitOptions = Object.entries(limitFlags).map(([key, [description, most]])
     .default(defaultLimits[key as keyof Limits]),
 }));
 
-export const serveOptions: readonly Option[] = [
-  option('--port <port>', 'the port to listen on; 0 takes a free one').argParser(wholeNumber(0, 65_535)).default(8080),
-  option('--host <address>', 'the address to listen on').argParser(word).default('127.0.0.1'),
-  option('--data-dir <folder>', 'the folder for served functions, and for the files that commands name').argParser(
-    pathOf('folder'),
-  ),
-  option('--bucket <uris>', 'the buckets that commands may name, as in s3://name or gs://name/folder')
-    .argParser(pathsOf(bucket))
-    .default([], 'none'),
-  option('--block-cache-bytes <bytes>', 'the bytes of remote files that are kept in memory; 0 keeps none')
-    .argParser(wholeNumber(0, Number.MAX_SAFE_INTEGER))
-    .default(defaultCacheBytes),
-  option('--token <secret>', 'the bearer token that every route but the health checks asks for'),
-  option('--tokens-file <path>', 'a JSON file that lists tenants, each with its tokens and buckets')
-    .argParser(pathOf('file'))
-    .conflicts(['token', 'bucket']),
-  option('--metrics-token <secret>', "a token that reaches only /metrics, and sees every tenant's series"),
-  option('--allow-anonymous <on|off>', 'whether to listen beyond loopback with no token')
-    .argParser(onOrOff)
-    .default(false, 'off'),
-  option('--tls-cert <path>', 'the certificate and its chain, in PEM; it switches TLS on, between tasks too').argParser(
-    pathOf('file'),
-  ),
-  option('--tls-key <path>', "the certificate's private key, in PEM").argParser(pathOf('file')),
-  option('--tls-ca <path>', "the authorities for other tasks' certificates, in PEM").argParser(pathOf('file')),
-  option('--allow-origin <origins>', 'web origins that may call the server')
-    .argParser(listOf(origin))
-    .default([], 'none'),
-  option('--allow-host <names>', 'host names that the server may be called by')
-    .argParser(listOf(hostName))
-    .default([], 'localhost and addresses'),
-  option('--cluster <json>', 'the addresses of all tasks, as in {"worker": ["host:port", …]}'),
-  option('--cluster-file <path>', 'a file with the same JSON, which is watched for changes'),
-  option('--job <name>', "this task's job, when the cluster has several").argParser(word),
-  option('--task <number>', "this task's number, or a pod's name that ends in it").argParser(ordinal),
-  option('--plugin <modules>', 'the files of ES modules that add kinds of device, or filesystems')
-    .argParser(pathsOf(String))
-    .default([], 'none'),
-  option('--engines <count>', 'how many engines sessions get before they share')
-    .argParser(wholeNumber(1, 4096))
-    .default(8),
-  option('--clustering <on|off>', 'whether sessions compile runs of ops that repeat, by default')
-    .argParser(onOrOff)
-    .default(true, 'on'),
-  option('--minimum-cluster-size <ops>', 'the fewest ops that are compiled together, by default')
-    .argParser(wholeNumber(2, maximumClusterSize))
-    .default(4),
-  option('--constant-folding <on|off>', 'whether clusters compute their constants once, by default')
-    .argParser(onOrOff)
-    .default(true, 'on'),
-  option('--gpu <provider>', 'how to reach GPUs')
-    .choices([...providers, 'none'])
-    .default('none'),
-  option('--gpu-memory <bytes>', 'the bytes that an engine may hold on its GPU')
-    .argParser(wholeNumber(2 ** 20, Number.MAX_SAFE_INTEGER))
-    .default(2 ** 32),
-  option('--op-timeout <seconds>', 'how long one op may run').argParser(seconds).default(60),
-  option('--idle-seconds <seconds>', 'how long an unused session lives by default').argParser(seconds).default(600),
-  option('--unclaimed-seconds <seconds>', 'how long a tensor that was sent waits for its recv')
-    .argParser(seconds)
-    .default(600),
-  option('--log-level <level>', 'the least important messages to log')
-    .choices(['trace', 'debug', 'info', 'warn', 'error', 'fatal', 'silent'])
-    .default('info'),
-  ...limitOptions.map(({ option }) => option),
-];
+const groups = {
+  Network: [
+    option('--port <port>', 'the port to listen on; 0 takes a free one')
+      .argParser(wholeNumber(0, 65_535))
+      .default(8080),
+    option('--host <address>', 'the address to listen on').argParser(word).default('127.0.0.1'),
+    option(
+      '--tls-cert <path>',
+      'the certificate and its chain, in PEM; it switches TLS on, between tasks too',
+    ).argParser(pathOf('file')),
+    option('--tls-key <path>', "the certificate's private key, in PEM").argParser(pathOf('file')),
+    option('--tls-ca <path>', "the authorities for other tasks' certificates, in PEM").argParser(pathOf('file')),
+  ],
+  Access: [
+    option('--token <secret>', 'the bearer token that every route but the health checks asks for'),
+    option('--tokens-file <path>', 'a JSON file that lists tenants, each with its tokens and buckets')
+      .argParser(pathOf('file'))
+      .conflicts(['token', 'bucket']),
+    option('--metrics-token <secret>', "a token that reaches only /metrics, and sees every tenant's series"),
+    option('--allow-anonymous <on|off>', 'whether to listen beyond loopback with no token')
+      .argParser(onOrOff)
+      .default(false, 'off'),
+    option('--allow-origin <origins>', 'web origins that may call the server')
+      .argParser(listOf(origin))
+      .default([], 'none'),
+    option('--allow-host <names>', 'host names that the server may be called by')
+      .argParser(listOf(hostName))
+      .default([], 'localhost and addresses'),
+  ],
+  'Files and plugins': [
+    option('--data-dir <folder>', 'the folder for served functions, and for the files that commands name').argParser(
+      pathOf('folder'),
+    ),
+    option('--bucket <uris>', 'the buckets that commands may name, as in s3://name or gs://name/folder')
+      .argParser(pathsOf(bucket))
+      .default([], 'none'),
+    option('--block-cache-bytes <bytes>', 'the bytes of remote files that are kept in memory; 0 keeps none')
+      .argParser(wholeNumber(0, Number.MAX_SAFE_INTEGER))
+      .default(defaultCacheBytes),
+    option('--plugin <modules>', 'the files of ES modules that add kinds of device, or filesystems')
+      .argParser(pathsOf(String))
+      .default([], 'none'),
+  ],
+  Cluster: [
+    option('--cluster <json>', 'the addresses of all tasks, as in {"worker": ["host:port", …]}'),
+    option('--cluster-file <path>', 'a file with the same JSON, which is watched for changes'),
+    option('--job <name>', "this task's job, when the cluster has several").argParser(word),
+    option('--task <number>', "this task's number, or a pod's name that ends in it").argParser(ordinal),
+  ],
+  Engines: [
+    option('--engines <count>', 'how many engines sessions get before they share')
+      .argParser(wholeNumber(1, 4096))
+      .default(8),
+    option('--gpu <provider>', 'how to reach GPUs')
+      .choices([...providers, 'none'])
+      .default('none'),
+    option('--gpu-memory <bytes>', 'the bytes that an engine may hold on its GPU')
+      .argParser(wholeNumber(2 ** 20, Number.MAX_SAFE_INTEGER))
+      .default(2 ** 32),
+    option('--clustering <on|off>', 'whether sessions compile runs of ops that repeat, by default')
+      .argParser(onOrOff)
+      .default(true, 'on'),
+    option('--minimum-cluster-size <ops>', 'the fewest ops that are compiled together, by default')
+      .argParser(wholeNumber(2, maximumClusterSize))
+      .default(4),
+    option('--constant-folding <on|off>', 'whether clusters compute their constants once, by default')
+      .argParser(onOrOff)
+      .default(true, 'on'),
+  ],
+  Operations: [
+    option('--log-level <level>', 'the least important messages to log')
+      .choices(['trace', 'debug', 'info', 'warn', 'error', 'fatal', 'silent'])
+      .default('info'),
+    option('--drain-seconds <seconds>', 'how long work in flight may go on after SIGTERM')
+      .argParser(secondsOrZero)
+      .default(20),
+    option('--drain-delay-seconds <seconds>', 'how long to go on serving before that, while /readyz answers 503')
+      .argParser(secondsOrZero)
+      .default(0),
+  ],
+  Limits: [
+    option('--op-timeout <seconds>', 'how long one op may run').argParser(seconds).default(60),
+    option('--idle-seconds <seconds>', 'how long an unused session lives by default').argParser(seconds).default(600),
+    option('--unclaimed-seconds <seconds>', 'how long a tensor that was sent waits for its recv')
+      .argParser(seconds)
+      .default(600),
+    ...limitOptions.map(({ option }) => option),
+  ],
+};
+
+export const serveOptions: readonly Option[] = Object.entries(groups).flatMap(([heading, options]) =>
+  options.map((each) => each.helpGroup(`${heading}:`)),
+);
 
 export function configFrom(values: Record<string, unknown>): Config {
   const limits = Object.fromEntries(limitOptions.map(({ key, option }) => [key, values[option.attributeName()]]));

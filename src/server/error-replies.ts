@@ -28,6 +28,7 @@ export function sendError(thrown: unknown, request: FastifyRequest, reply: Fasti
     const challenge = request.routeOptions.config.isPage ? 'Basic realm="The password is your token"' : 'Bearer';
     reply.header('www-authenticate', challenge);
   }
+  if (error.reason === 'DRAINING') reply.header('retry-after', '1');
   // Fastify would hang up on a body that is too large, and a proxy that is still sending it would take the server for dead.
   if ((thrown as Partial<FastifyError>).code === 'FST_ERR_CTP_BODY_TOO_LARGE') reply.removeHeader('connection');
   const body = isInferencePath(request.url)

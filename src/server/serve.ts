@@ -1,26 +1,39 @@
+import { once } from 'node:events';
 import type { AddressInfo } from 'node:net';
 import { Server as TlsServer } from 'node:tls';
 import { setFlagsFromString } from 'node:v8';
+import type { FastifyInstance } from 'fastify';
 import { keepFreedBuffers } from '../protocol/discard.js';
+import { until } from '../runtime/draining.js';
 import { keepCommandsYoung, optimizeSooner } from '../runtime/warm-up.js';
 import { abandonedMilliseconds, removeAbandonedDrafts } from '../storage/drafts.js';
 import { checkExposure } from './access.js';
 import type { Config } from './config.js';
+import { Drain } from './drain.js';
 import { createLog } from './log.js';
 import { Membership } from './membership.js';
+import { watchForStop } from './stop-requests.js';
 import { Tenants } from './tenants.js';
 import { Tls } from './tls.js';
 import { Traffic } from './traffic.js';
 
-/** Serves until SIGINT or SIGTERM. */
+/** How long a stream's caller has to answer its closing. Cutting it off sooner could discard its last replies. */
+const farewellMilliseconds = 500;
+/** How long cancelled saves have to remove their drafts. A plugin's timer would keep the process for ever. */
+const lingerMilliseconds = 2000;
+
+/** Serves until SIGINT or SIGTERM, and then drains. */
 export async function serve(config: Config): Promise<void> {
-  const { host, port, dataDir } = config;
+  const { dataDir } = config;
   keepFreedBuffers();
   keepCommandsYoung();
   // The heap is small, and V8 counts buffers towards its growth, so by default each upload costs a full collection.
   setFlagsFromString('--heap-growing-percent=80');
   await checkExposure(config);
   const log = createLog(config.logLevel);
+  const { stop, hurry } = watchForStop(config.plugin, log);
+  // Until the port is open there is nothing to drain.
+  stop.addEventListener('abort', exit);
   const tls = await Tls.from(config);
   const membership = await Membership.from(config, tls?.trust, log);
   const tenants = await Tenants.from(config, membership, log);
@@ -30,23 +43,55 @@ export async function serve(config: Config): Promise<void> {
   }
   try {
     // The first engine starts, and the stored functions load, while the web framework loads.
-    const setup = { config, membership, tenants, traffic: new Traffic(), tls, log };
+    const traffic = new Traffic();
+    const drain = new Drain(tenants.all, traffic);
+    const setup = { config, membership, tenants, traffic, drain, tls, log };
     const building = import('./app.js').then(({ buildApp }) => buildApp(setup));
     const [app] = await Promise.all([building, tenants.start()]);
-    await app.listen({ host, port });
+    await listen(app, config);
     if (app.server instanceof TlsServer) void tls?.keepRenewed(app.server, log);
     optimizeSooner();
+    stop.removeEventListener('abort', exit);
     log.info({ port: (app.server.address() as AddressInfo).port }, 'ready');
 
-    const signal = await new Promise((resolve) => process.once('SIGINT', resolve).once('SIGTERM', resolve));
-    log.info({ signal }, 'shutting down');
+    await once(stop, 'abort');
+    log.info({ signal: stop.reason as unknown }, 'shutting down');
+    if (await drain.run(config, hurry)) log.info('drained');
+    else log.warn('cancelling the work that is left');
     tenants.close();
-    // Lets the commands that were just cancelled be answered.
-    await new Promise(setImmediate);
-    for (const socket of app.websocketServer.clients) socket.terminate();
-    await app.close();
+    await close(app);
   } finally {
     tenants.close();
     membership.close();
+    setTimeout(exit, lingerMilliseconds).unref();
   }
+}
+
+function exit(): never {
+  process.exit();
+}
+
+async function listen(app: FastifyInstance, { host, port }: Config): Promise<void> {
+  await app.ready();
+  try {
+    await app.listen({ host, port });
+  } catch (cause) {
+    const { code } = cause as NodeJS.ErrnoException;
+    const problems: Record<string, string> = {
+      EADDRINUSE: `--port ${port} is in use on ${host}`,
+      EACCES: `--port ${port} is not open to this user`,
+    };
+    const problem = problems[code ?? ''] ?? `--host ${host} is not an address of this machine`;
+    throw new Error(`${problem} (${code}).`, { cause });
+  }
+}
+
+/** For when the sessions have been closed, which closes their streams. */
+async function close(app: FastifyInstance): Promise<void> {
+  const { clients } = app.websocketServer;
+  // Lets the commands that were just cancelled be answered.
+  await new Promise(setImmediate);
+  await until(() => clients.size === 0, AbortSignal.timeout(farewellMilliseconds));
+  for (const socket of clients) socket.terminate();
+  await app.close();
 }

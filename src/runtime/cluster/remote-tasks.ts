@@ -66,6 +66,10 @@ export class RemoteTasks {
     return getOrInsert(this.#tasks, name, () => new RemoteTask(name, this.cluster, this.options));
   }
 
+  uses(task: string): boolean {
+    return this.#tasks.get(task)?.session !== undefined;
+  }
+
   /** The devices of the tasks that fit a name. A task that is down has them all the same, so that an error can say so. */
   devices({ type, index, ...wanted }: NameParts = {}): RemoteDevice[] {
     const peers = this.cluster.peers.filter(({ name }) => fits(wanted, name));

@@ -1,5 +1,5 @@
 /** An engine's process and its pipes. */
-import { spawn, type ChildProcess } from 'node:child_process';
+import type { ChildProcess } from 'node:child_process';
 import type { Socket } from 'node:net';
 import { fileURLToPath } from 'node:url';
 import type { Logger } from 'pino';
@@ -8,6 +8,7 @@ import type { EngineSettings } from '../engine/programs.js';
 import type { Reply, Request } from '../engine/wire.js';
 import { shortLifeFlags } from '../warm-up.js';
 import { engineEnvironment } from './engine-environment.js';
+import { spawnTethered } from './tethered.js';
 
 export interface ChildObserver {
   /** Called for any bytes at all, since a large reply takes time to arrive. */
@@ -26,10 +27,11 @@ export class EngineChild {
   constructor(settings: EngineSettings, log: Logger, observer: ChildObserver) {
     const main = fileURLToPath(new URL('../engine/main.js', import.meta.url));
     const inherited = process.execArgv.filter((flag) => shortLifeFlags.includes(flag));
-    const child = spawn(process.execPath, [...inherited, '--max-semi-space-size=4', main, JSON.stringify(settings)], {
-      env: engineEnvironment(settings.gpu?.provider),
-      stdio: ['ignore', 'ignore', 'pipe', 'pipe', 'pipe'],
-    });
+    const child = spawnTethered(
+      [...inherited, '--max-semi-space-size=4', main, JSON.stringify(settings)],
+      engineEnvironment(settings.gpu?.provider),
+      ['ignore', 'pipe', 'pipe', 'pipe'],
+    );
     this.#process = child;
     child.on('error', (error) =>
       observer.ended(`The engine could not start (${(error as NodeJS.ErrnoException).code}).`),

@@ -1,9 +1,10 @@
 /** Finds a provider's GPUs when the server starts, or says what is missing. */
-import { execFile } from 'node:child_process';
+import { once } from 'node:events';
+import { text } from 'node:stream/consumers';
 import { fileURLToPath } from 'node:url';
-import { promisify } from 'node:util';
 import type { Provider } from '../engine/wire.js';
 import { engineEnvironment } from './engine-environment.js';
+import { spawnTethered } from './tethered.js';
 
 export interface FoundGpus {
   readonly provider: Provider;
@@ -42,9 +43,10 @@ export function explainProbe(output: string): string {
 export async function findGpus(provider: Provider): Promise<FoundGpus> {
   const probe = fileURLToPath(new URL('../engine/gpu-probe.js', import.meta.url));
   const env = { ...engineEnvironment(provider), VK_LOADER_DEBUG: 'driver' };
-  const running = promisify(execFile)(process.execPath, [probe, provider], { env, timeout: probeMilliseconds });
-  const { stdout, stderr } = await running.catch(({ stderr = '' }: { stderr?: string }) => {
-    throw new Error(`--gpu ${provider} cannot be used: ${explainProbe(stderr)}`);
-  });
+  const child = spawnTethered([probe, provider], env, ['pipe', 'pipe']);
+  const timer = setTimeout(() => child.kill('SIGKILL'), probeMilliseconds).unref();
+  const [stdout, stderr] = await Promise.all([text(child.stdout!), text(child.stderr!), once(child, 'exit')]);
+  clearTimeout(timer);
+  if (child.exitCode !== 0) throw new Error(`--gpu ${provider} cannot be used: ${explainProbe(stderr)}`);
   return { provider, count: Number(/\d+\s*$/.exec(stdout)![0]), model: /Using "(.+?)" with driver/.exec(stderr)?.[1] };
 }

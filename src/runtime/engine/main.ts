@@ -1,4 +1,5 @@
 /** An engine: the child process that runs kernels. It ends when the server's end of its pipe closes. */
+import './stop-signals.js';
 import { writeSync } from 'node:fs';
 import { Socket } from 'node:net';
 import { keepFreedBuffers } from '../../protocol/discard.js';

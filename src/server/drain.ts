@@ -1,0 +1,110 @@
+/** Takes the server from serving to having nothing in flight. */
+import { once } from 'node:events';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { FastifyRequest, onRequestHookHandler } from 'fastify';
+import { originOf, taskHeader, taskSyncPath } from '../protocol/cluster.js';
+import { refusal, until } from '../runtime/draining.js';
+import type { Tenant } from '../runtime/tenant.js';
+import type { Config } from './config.js';
+import type { Traffic } from './traffic.js';
+
+/** In `unready` only the probes fail. `ending` has nothing left to finish but the requests that `draining` let in. */
+type Stage = 'serving' | 'unready' | 'draining' | 'ending' | 'over';
+
+/** To close a connection with more than this unread could cost the caller its answer. */
+const smallBodyBytes = 2 ** 14;
+/** A stream that is passed on from another task may never fall silent. */
+const silenceWaitMilliseconds = 1000;
+
+export class Drain {
+  #stage: Stage = 'serving';
+
+  constructor(
+    private readonly tenants: readonly Tenant[],
+    private readonly traffic: Traffic,
+  ) {}
+
+  get hasBegun(): boolean {
+    return this.#stage !== 'serving';
+  }
+
+  readonly admit: onRequestHookHandler = (request, reply, done) => {
+    if (this.#stage === 'serving') return done();
+    const { headers, ws } = request;
+    // A balancer that keeps its connections would otherwise go on sending callers here.
+    const isSmall = !('transfer-encoding' in headers) && Number(headers['content-length'] ?? 0) <= smallBodyBytes;
+    if (isSmall && !ws && !(taskHeader in headers)) reply.header('connection', 'close');
+    request.isLate = this.#stage !== 'unready';
+    done(request.isLate && !this.#admitsLate(request) ? refusal : undefined);
+  };
+
+  /** Resolves to whether all the work was finished, in time and before `hurry`. */
+  async run({ drainDelaySeconds, drainSeconds }: Config, hurry: AbortSignal): Promise<boolean> {
+    this.#stage = 'unready';
+    if (drainDelaySeconds > 0) await sleep(drainDelaySeconds * 1000, undefined, { signal: hurry }).catch(() => {});
+    const giveUp = new AbortController();
+    const timer = setTimeout(() => giveUp.abort(), drainSeconds * 1000);
+    hurry.addEventListener('abort', () => giveUp.abort());
+    if (!hurry.aborted) await Promise.race([this.#finishWork(giveUp.signal), once(giveUp.signal, 'abort')]);
+    clearTimeout(timer);
+    this.#stage = 'over';
+    return !hurry.aborted && !giveUp.signal.aborted;
+  }
+
+  /** A session's commands are judged when they have been read, by the task that has the session. */
+  #admitsLate({ method, headers, routeOptions: { url = '' } }: FastifyRequest): boolean {
+    if (this.#stage === 'over') return false;
+    if (method === 'GET' || method === 'HEAD') return true;
+    return this.#stage === 'draining' && (taskHeader in headers || url.startsWith('/v1/sessions/:id'));
+  }
+
+  async #finishWork(signal: AbortSignal): Promise<void> {
+    this.#stage = 'draining';
+    for (const tenant of this.tenants) tenant.isDraining = true;
+    await Promise.all([this.#finishRequests(signal), ...this.tenants.map((tenant) => this.#hearFromTasks(tenant))]);
+    await until(() => !this.tenants.some(isBusy), signal);
+    if (signal.aborted) return;
+    this.#stage = 'ending';
+    await this.#finishRequests(signal);
+    await this.#flushStreams(signal);
+  }
+
+  /** Those that are open now. A stream is open for as long as its caller likes. */
+  #finishRequests(signal: AbortSignal): Promise<void> {
+    const { open } = this.traffic;
+    const requests = [...open].filter(({ ws }) => !ws);
+    return until(() => !requests.some((request) => open.has(request)), signal);
+  }
+
+  /** Only another task knows when it has finished what uses this one, or what came to it by a stream through this one. */
+  #hearFromTasks(tenant: Tenant): Promise<unknown> {
+    const guests = new Set([...tenant.liveSessions].map(({ forTask }) => forTask));
+    const streamed = [...this.traffic.open]
+      .filter((request) => request.ws && request.tenant === tenant)
+      .map(({ params }) => (params as { id?: string }).id ?? '');
+    const answers = tenant.cluster.peers.map(async (peer) => {
+      const sessions = [...new Set(streamed.filter((id) => originOf(id)?.task === peer.name))];
+      if (peer.failure || (sessions.length === 0 && !guests.has(peer.name))) return;
+      await peer.ask('POST', taskSyncPath, { sessions });
+    });
+    return Promise.allSettled(answers);
+  }
+
+  /** The last replies may be unsent, or still on their way from another task. */
+  async #flushStreams(signal: AbortSignal): Promise<void> {
+    const sockets = [...this.traffic.open].filter(({ ws }) => ws).map(({ raw }) => raw.socket);
+    const start = performance.now();
+    let written = 0;
+    await until(() => {
+      const before = written;
+      written = sockets.reduce((total, { bytesWritten }) => total + bytesWritten, 0);
+      const isSilent = written === before || performance.now() - start > silenceWaitMilliseconds;
+      return isSilent && sockets.every(({ destroyed, writableLength }) => destroyed || writableLength === 0);
+    }, signal);
+  }
+}
+
+/** Another task's session here goes on with that task's new work, so it is no reason to stay. */
+function isBusy({ liveSessions }: Tenant): boolean {
+  return [...liveSessions].some(({ id, forTask, lists }) => id !== '' && forTask === undefined && lists.size > 0);
+}
