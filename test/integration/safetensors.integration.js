@@ -11,7 +11,7 @@ import { serve } from '../support.js';
 
 const interpreter = pythonWith(environments.safetensors);
 const script = fileURLToPath(new URL('../storage/formats.py', import.meta.url));
-const python = (...words) => execFileSync(interpreter, ['-B', script, ...words], { timeout: 120_000 });
+const python = (...words) => execFileSync(interpreter, [script, ...words], { timeout: 120_000 });
 
 const folder = t.testdir();
 const server = await serve(t, ['--data-dir', folder]);
