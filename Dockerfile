@@ -2,6 +2,8 @@
 ARG BASE=docker.io/library/node:26-trixie-slim
 # The provider is built against CUDA 13.0 and cuDNN 9, although its installer calls it cuda12: see docs/docker.md.
 ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.2-cudnn-runtime-ubuntu24.04
+# The stage that the image is finished from: cpu or cuda.
+ARG DEVICE=cpu
 
 FROM ${BASE} AS manifest
 WORKDIR /app
@@ -32,27 +34,18 @@ RUN apt-get update && apt-get install --yes --no-install-recommends libatomic1 &
 WORKDIR /app
 COPY --from=manifest /usr/local/bin/node /usr/local/bin/node
 COPY --from=cuda-dependencies /app/node_modules node_modules
-COPY --from=build /app/dist dist
-COPY package.json openapi.yaml ./
 # Fails the build if the base lacks a library that the provider links to. The driver's comes only at run time.
 RUN node --version \
   && cd node_modules/onnxruntime-node/bin/*/linux/x64 \
   && LD_LIBRARY_PATH="$PWD:$LD_LIBRARY_PATH" ldd libonnxruntime_providers_cuda.so > /tmp/links \
-  && ! grep --invert-match 'libcuda\.so' /tmp/links | grep 'not found' \
-  && install --directory --owner=1000 --group=1000 /data
+  && ! grep --invert-match 'libcuda\.so' /tmp/links | grep 'not found'
+ENV EAGERD_GPU=cuda
 
-ENV NODE_ENV=production ORT_DISABLE_TELEMETRY=1 EAGERD_HOST=0.0.0.0 EAGERD_PORT=8080 EAGERD_DATA_DIR=/data EAGERD_GPU=cuda
-USER 1000:1000
-EXPOSE 8080
-HEALTHCHECK --interval=15s --timeout=5s --start-period=30s \
-  CMD ["node", "--eval", "fetch(`http://127.0.0.1:${process.env.EAGERD_PORT}/readyz`).then(({ ok }) => process.exit(ok ? 0 : 1), () => process.exit(1))"]
-ENTRYPOINT ["node", "/app/dist/server/cli.js"]
-CMD ["serve"]
-
-# The last target is the default.
 FROM ${BASE} AS cpu
 WORKDIR /app
 COPY --from=dependencies /app/node_modules node_modules
+
+FROM ${DEVICE}
 COPY --from=build /app/dist dist
 COPY package.json openapi.yaml ./
 # A new volume takes its owner from the folder that it is mounted on.
@@ -62,7 +55,6 @@ ENV NODE_ENV=production ORT_DISABLE_TELEMETRY=1 EAGERD_HOST=0.0.0.0 EAGERD_PORT=
 # The base's `node` user, by number, so that Kubernetes can tell that it is not root.
 USER 1000:1000
 EXPOSE 8080
-HEALTHCHECK --interval=15s --timeout=5s --start-period=30s \
-  CMD ["node", "--eval", "fetch(`http://127.0.0.1:${process.env.EAGERD_PORT}/readyz`).then(({ ok }) => process.exit(ok ? 0 : 1), () => process.exit(1))"]
+HEALTHCHECK --interval=15s --timeout=5s --start-period=30s CMD ["node", "/app/dist/server/health-check.js"]
 ENTRYPOINT ["node", "/app/dist/server/cli.js"]
 CMD ["serve"]

@@ -5,3 +5,4 @@ import { installed, unpacked } from './debian.js';
 for (const packages of Object.values(environments)) folderWith(packages);
 if (!process.env.CHROMIUM) installed('chromium');
 unpacked('nginx');
+unpacked('prometheus', 'promtool');

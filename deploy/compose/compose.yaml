@@ -9,6 +9,8 @@ x-task: &task # No image is published: `docker build --tag eagerd .` makes it.
   # One folder for all, so that a `uri` names the same file on every task.
   volumes: [data:/data]
   restart: unless-stopped
+  # The 20 seconds of --drain-seconds, and time to cancel what is left.
+  stop_grace_period: 30s
   init: true
   read_only: true
   cap_drop: [ALL]

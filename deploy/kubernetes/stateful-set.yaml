@@ -13,8 +13,13 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: eagerd
+      annotations:
+        prometheus.io/scrape: 'true'
+        prometheus.io/port: '8080'
     spec:
-      # The link to the Service `eagerd` would set EAGERD_PORT=tcp://…, which the server reads as its --port.
+      # The 5 seconds of preStop, the 20 of --drain-seconds, and time to cancel what is left.
+      terminationGracePeriodSeconds: 35
+      # The link to the Service `eagerd` would replace the image's EAGERD_PORT with tcp://….
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
@@ -48,6 +53,12 @@ spec:
                 secretKeyRef:
                   name: eagerd
                   key: token
+            - name: EAGERD_METRICS_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: eagerd
+                  key: metrics-token
+                  optional: true
             # 2 GiB and 1 GiB. The defaults are above the memory limit.
             - name: EAGERD_MAX_SESSION_BYTES
               value: '2147483648'
@@ -76,7 +87,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           lifecycle:
-            # SIGTERM ends the server at once, so the Service gets time to stop sending callers to it.
+            # After SIGTERM new work is refused, so the Service first gets time to stop sending callers to it.
             preStop:
               sleep: { seconds: 5 }
           securityContext:

@@ -1,12 +1,11 @@
 /** Applies deploy/kubernetes to a real control plane, and starts a server from each pod that it makes. */
-import { spawnSync } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
 import { cpSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import t from 'tap';
-import { cli } from '../../scripts/server-process.js';
+import { serveOptions } from '../../dist/server/config.js';
 import { eventually, M, MM } from '../support.js';
 import { imageEnv, loopbackFor, meet, startContainer, taskName, temporaryFolder } from './containers.js';
 import { startControlPlane } from './control-plane.js';
@@ -80,13 +79,12 @@ t.test('both Services lead to the port of every pod, and the description lists t
   });
 });
 
-t.test('service links are off, since one would stop the server', async (t) => {
-  t.equal(pods[0].spec.enableServiceLinks, false);
-  const { spec } = await get('service/eagerd');
-  const env = { EAGERD_PORT: `tcp://${spec.clusterIP}:${spec.ports[0].port}` };
-  const ended = spawnSync(process.execPath, [cli, 'serve'], { env, encoding: 'utf8', timeout: 30_000 });
-  t.has(ended, { status: 1 });
-  t.match(ended.stderr, 'EAGERD_PORT');
+t.test('a pod has time to drain, and says where its metrics are', async (t) => {
+  const { metadata, spec } = pods[0];
+  const [{ lifecycle, ports }] = spec.containers;
+  const drainSeconds = serveOptions.find(({ long }) => long === '--drain-seconds').defaultValue;
+  t.ok(spec.terminationGracePeriodSeconds > lifecycle.preStop.sleep.seconds + drainSeconds + 2);
+  t.equal(metadata.annotations['prometheus.io/port'], String(ports[0].containerPort));
 });
 
 t.test('a broken manifest is rejected', async (t) => {
@@ -106,7 +104,8 @@ t.test('a broken manifest is rejected', async (t) => {
 });
 
 t.test("the pods' arguments, variables and volumes start a cluster, which scales with no restart", async (t) => {
-  await kubectl('create', 'secret', 'generic', 'eagerd', `--from-literal=token=${randomUUID()}`);
+  const literals = ['token', 'metrics-token'].map((key) => `--from-literal=${key}=${randomUUID()}`);
+  await kubectl('create', 'secret', 'generic', 'eagerd', ...literals);
   const network = await loopbackFor([...pods.map(hostOf), 'eagerd-3.eagerd-tasks']);
   const configFolder = temporaryFolder(t);
 
@@ -137,6 +136,8 @@ t.test("the pods' arguments, variables and volumes start a cluster, which scales
       t.equal((await fetch(task.url + httpGet.path)).status, 200, `${httpGet.path} needs no token`);
     }
     t.equal((await fetch(`${task.url}/v1/task`)).status, 401);
+    const headers = { authorization: `Bearer ${env.EAGERD_METRICS_TOKEN}` };
+    t.equal((await fetch(`${task.url}/metrics`, { headers })).status, 200);
     t.equal((await task.call('GET', '/v1/task')).name, taskName(nameOf(pod).split('-').at(-1)));
     return task;
   }

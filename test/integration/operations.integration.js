@@ -1,18 +1,17 @@
-import { spawnSync } from 'node:child_process';
+import { spawn, spawnSync } from 'node:child_process';
 import { once } from 'node:events';
-import { readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { unpacked } from '../../scripts/debian.js';
-import { startServer } from '../../scripts/server-process.js';
+import { cli, startServer } from '../../scripts/server-process.js';
 import { metricsOf, totalOf } from '../metrics.js';
 import {
   briefProgramFlags,
   callerOf,
   endless,
   eventually,
-  isRunning,
   M,
   MM,
   oneEngine,
@@ -31,10 +30,26 @@ const logged = (server, message) => eventually(() => server.logs.find(({ msg }) 
 const received = (server, count) => eventually(async () => (await totalOf(server, 'commands_total')) >= count);
 const statusOf = async (server, path) => (await server.call('GET', path)).status;
 
-/** Linux's `/proc/PID/stat`, from the state on. */
-const statOf = (pid) => readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ')[1].split(' ');
+/** One of Linux's files about a process, or nothing once it has gone. */
+function about(pid, file) {
+  try {
+    return readFileSync(`/proc/${pid}/${file}`, 'utf8');
+  } catch {
+    return '';
+  }
+}
+
+function statOf(pid) {
+  const fields = about(pid, 'stat').split(') ')[1]?.split(' ') ?? [];
+  return { state: fields[0], parent: Number(fields[1]), ticks: Number(fields[11]) };
+}
+
+const childrenOf = (pid) =>
+  readdirSync('/proc')
+    .map(Number)
+    .filter((other) => other && statOf(other).parent === pid);
 /** An orphan stays a zombie where process 1 collects none. */
-const hasEnded = (pid) => !isRunning(pid) || /^Z|^$/.test(spawnSync('ps', ['-o', 'state=', '-p', pid]).stdout);
+const hasEnded = (pid) => ['Z', undefined].includes(statOf(pid).state);
 
 /** For a server whose errors are expected. */
 async function start(t, flags, options) {
@@ -131,14 +146,38 @@ t.test('SIGKILL leaves no engine, even one that is inside a kernel', async (t) =
     const server = await start(t, oneEngine, { env });
     const [engine] = server.engines;
     t.teardown(() => hasEnded(engine) || process.kill(engine, 'SIGKILL'));
-    const watchers = String(spawnSync('pgrep', ['-P', engine]).stdout).match(/\d+/g) ?? [];
+    const watchers = childrenOf(engine);
     if (env.PATH) t.equal(watchers.length, 1);
-    const ticks = () => Number(statOf(engine)[11]);
-    const before = ticks();
+    const before = statOf(engine).ticks;
     await (await server.session({ async: true })).run(endless('never'));
-    await eventually(() => ticks() > before + 30, 'the kernel to run');
+    await eventually(() => statOf(engine).ticks > before + 30, 'the kernel to run');
     await server.stop('SIGKILL');
-    await t.resolves(eventually(() => [engine, ...watchers.map(Number)].every(hasEnded)));
+    await t.resolves(eventually(() => [engine, ...watchers].every(hasEnded)));
+  }
+});
+
+t.test('SIGKILL leaves no GPU probe, and SIGTERM ends a server that is still starting', async (t) => {
+  for (const [signal, status] of [
+    ['SIGKILL', null],
+    ['SIGTERM', 0],
+  ]) {
+    const server = spawn(process.execPath, [cli, 'serve', '--port', '0', '--gpu', 'cuda'], {
+      env: { PATH: process.env.PATH, EAGERD_TOKEN: 'a-secret' },
+      stdio: 'ignore',
+    });
+    const exited = once(server, 'exit');
+    t.teardown(() => server.kill('SIGKILL'));
+    const probe = await eventually(() =>
+      childrenOf(server.pid).find((pid) => /gpu-probe/.test(about(pid, 'cmdline').split('\0')[1])),
+    );
+    // As if a driver had hung.
+    process.kill(probe, 'SIGSTOP');
+    t.teardown(() => hasEnded(probe) || process.kill(probe, 'SIGKILL'));
+    t.match(about(probe, 'environ'), 'ORT_DISABLE_TELEMETRY=1');
+    t.notMatch(about(probe, 'environ'), 'a-secret');
+    server.kill(signal);
+    t.equal((await exited)[0], status);
+    await t.resolves(eventually(() => hasEnded(probe)));
   }
 });
 

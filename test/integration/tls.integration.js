@@ -48,6 +48,12 @@ t.test('tasks reach each other over TLS, and not one whose certificate they do n
   await t.rejects(fetch(`http://127.0.0.1:${first.port}/healthz`), 'there is no plain HTTP');
 });
 
+t.test("the image's health check speaks TLS too", async (t) => {
+  const check = (port) => spawnSync(process.execPath, ['dist/server/health-check.js'], { env: { EAGERD_PORT: port } });
+  t.equal(check(first.port).status, 0);
+  t.equal(check(await freePort()).status, 1);
+});
+
 t.test('large tensors cross streams, tunnels and links unharmed', async (t) => {
   const session = await first.session();
   for (const [id, { url }] of [first, second].entries()) {
