@@ -1,5 +1,5 @@
 /** What `/metrics` shows. It is loaded by the first scrape, and reads plain counts that are kept elsewhere. */
-import { AggregatorRegistry, collectDefaultMetrics, Registry } from 'prom-client';
+import { AggregatorRegistry, collectDefaultMetrics, Registry, type PrometheusContentType } from 'prom-client';
 import type { Tenant } from '../runtime/tenant.js';
 import { durationBounds, type RouteTally, type Traffic } from './traffic.js';
 
@@ -145,6 +145,10 @@ export function scrape(tenants: readonly Tenant[], traffic: Traffic, server?: { 
   };
   const parts = tenants.flatMap((tenant) => [callsOf(tenant), collect(tenantFamilies, tenant, tenant)]);
   if (!server) return AggregatorRegistry.aggregate(parts).metrics();
-  const own = AggregatorRegistry.aggregate([...parts, callsOf(), collect(serverFamilies, server.ready)]);
+  const own = AggregatorRegistry.aggregate<PrometheusContentType>([
+    ...parts,
+    callsOf(),
+    collect(serverFamilies, server.ready),
+  ]);
   return Registry.merge([own, processRegistry]).metrics();
 }
