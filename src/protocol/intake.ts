@@ -29,13 +29,13 @@ export class Intake {
    * Takes all that `socket` reads from now on, and calls `heard` for any bytes at all. The socket's stream gets only
    * what `parts` pushes to it, and reading stops while that is full.
    */
-  readFrom(socket: Socket, heard?: () => void): void {
+  readFrom(socket: Socket, heard?: (length: number) => void): void {
     const buffer = (): Uint8Array =>
       this.#part.length - this.#filled < scratch.length
         ? scratch
         : this.#part.subarray(this.#filled, this.#filled + longestRead);
     const callback = (length: number, target: Uint8Array): boolean => {
-      heard?.();
+      heard?.(length);
       if (target === scratch) this.push(scratch, length);
       else this.#advance(length);
       return hasRoom(socket);
@@ -45,7 +45,7 @@ export class Intake {
     const push = socket.push.bind(socket);
     socket.push = (chunk: Buffer | null) => {
       if (!chunk) return push(chunk);
-      heard?.();
+      heard?.(chunk.length);
       this.push(chunk);
       return hasRoom(socket);
     };

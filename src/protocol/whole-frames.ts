@@ -12,10 +12,11 @@ const shortPiece = 64 * 1024;
 
 /**
  * For the socket of a WebSocket that has just opened, whose frames may be up to `limit` bytes long. One that holds bytes
- * which came with the handshake is left as it is.
+ * which came with the handshake is left as it is. `heard` gets the length of each read.
  */
-export function readWholeFrames(socket: Socket, limit = Infinity): void {
-  if (socket.readableLength === 0) intakeFor(socket, limit).readFrom(socket);
+export function readWholeFrames(socket: Socket, limit = Infinity, heard?: (length: number) => void): void {
+  if (socket.readableLength === 0) intakeFor(socket, limit).readFrom(socket, heard);
+  else if (heard) socket.prependListener('data', ({ length }: Buffer) => heard(length));
 }
 
 function intakeFor(socket: Socket, limit: number): Intake {

@@ -1,13 +1,13 @@
 /** gzip and deflate, for the bodies of a route that takes them. */
 import { promisify } from 'node:util';
-import { constants, deflate, gzip, unzip } from 'node:zlib';
+import { constants, createUnzip, deflate, gzip } from 'node:zlib';
 import Negotiator from 'negotiator';
-import { exhausted, invalid, quote } from '../protocol/errors.js';
+import { EagerError, exhausted, invalid, quote } from '../protocol/errors.js';
 import type { Call } from './route.js';
 
 const compressors = { gzip: promisify(gzip), deflate: promisify(deflate) };
 const codings = Object.keys(compressors) as (keyof typeof compressors)[];
-const inflate = promisify(unzip);
+const chunkSize = 256 * 1024;
 
 /** The request's body as it was before it was compressed. Inflation stops at `limit`, which `flag` sets. */
 export async function inflatedBody({ request }: Call, limit: number, flag: string): Promise<Buffer> {
@@ -22,10 +22,18 @@ export async function inflatedBody({ request }: Call, limit: number, flag: strin
     throw invalid(`The Content-Encoding may be ${codings.join(' or ')}, not ${quote(coding)}.`);
   }
   try {
-    return await inflate(body, { maxOutputLength: limit });
+    const chunks: Buffer[] = [];
+    let length = 0;
+    for await (const chunk of createUnzip({ chunkSize }).end(body) as AsyncIterable<Buffer>) {
+      if ((length += chunk.length) > limit) throw tooLarge();
+      request.admission?.ticket.grow(chunk.length);
+      chunks.push(chunk);
+    }
+    return Buffer.concat(chunks, length);
   } catch (error) {
-    const { code, message } = error as NodeJS.ErrnoException;
-    throw code === 'ERR_BUFFER_TOO_LARGE' ? tooLarge() : invalid(`The body is not valid ${coding}: ${message}.`);
+    throw error instanceof EagerError
+      ? error
+      : invalid(`The body is not valid ${coding}: ${(error as Error).message}.`);
   }
 }
 

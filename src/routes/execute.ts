@@ -28,7 +28,9 @@ export async function execute(call: Call, session: Session, commands: unknown[],
   let list!: CommandList;
   let timer: NodeJS.Timeout | undefined;
   await new Promise<void>((resolve, reject) => {
-    list = session.submit(commands, { ...options, onAnswerable: resolve });
+    // The list is charged for the body from here on, since it may outlast the request.
+    call.request.admission?.ticket.hold(0);
+    list = session.submit(commands, { ...options, receivedBytes: call.request.body?.length, onAnswerable: resolve });
     markBegun(call);
     timer = setTimeout(() => {
       const fate = session.id ? 'The commands carry on, unless executor.cancel drops them.' : 'The work was cancelled.';

@@ -59,7 +59,7 @@ export function idempotencyHooks({ method, isPure = false }: Route): RouteShorth
   return {
     preHandler(request, reply, done) {
       if (request.headers[keyHeader] === undefined) done();
-      else claim(request, reply, isPure).then((isFirst) => isFirst && done(), done);
+      else claim(request, reply, isPure).then((isFirst) => isFirst && request.admission!.inTurn(done), done);
     },
     onSend(request, reply, body, done) {
       const use = firstRequests.get(request);

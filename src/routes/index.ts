@@ -11,6 +11,7 @@ import { functionRoutes } from './functions.js';
 import { healthRoutes } from './health.js';
 import { idempotencyHooks } from './idempotency.js';
 import { inferenceRoutes } from './inference.js';
+import type { MeteredSocket } from './metered-socket.js';
 import { metricsRoutes } from './metrics.js';
 import { streamOf } from './named-streams.js';
 import { queueRoutes } from './queues.js';
@@ -73,7 +74,9 @@ export function mountRoutes(app: FastifyInstance, server: ServerState): void {
       // A peer that vanished would otherwise keep its session for ever.
       request.raw.socket.setKeepAlive(true, keepAliveMilliseconds);
       const { jsonBytes, uploadBytes } = request.tenant.limits;
-      readWholeFrames(request.raw.socket, jsonBytes + uploadBytes);
+      const metered = socket as MeteredSocket;
+      metered.meter(request.raw.socket, request.tenant.buffers, request.admission!.share);
+      readWholeFrames(request.raw.socket, jsonBytes + uploadBytes, metered.heard);
       const query = queryOf(request);
       streamOf(sessionOf({ request }), query).attach(socket, query.heartbeatMs);
       request.log.info('stream opened');

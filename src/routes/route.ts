@@ -2,6 +2,7 @@ import type { FastifyReply, FastifyRequest } from 'fastify';
 import type { z } from 'zod';
 import type { SharedKind } from '../runtime/cluster/homes.js';
 import type { Tenant } from '../runtime/tenant.js';
+import type { Admission } from './admission.js';
 
 declare module 'fastify' {
   interface FastifyContextConfig {
@@ -17,6 +18,8 @@ declare module 'fastify' {
     tenant: Tenant;
     /** Whether it arrived after the server began to drain. */
     isLate: boolean;
+    /** An open or urgent request has none. */
+    admission: Admission | undefined;
   }
 }
 

@@ -138,11 +138,12 @@ export class Stream {
       payload,
       binary: true,
       needsIds: true,
-      onSettled,
-      onProgress: this.#tell,
+      onSettled, onProgress: this.#tell, receivedBytes: byteLength, unsentBytes: this.#unsentBytes,
     });
     this.#unfinishedBytes += byteLength;
   }
+
+  readonly #unsentBytes = (): number => this.#socket?.bufferedAmount ?? 0;
 
   /** It has no `id` of its own, so that no caller takes it for the command's reply. */
   readonly #tell = ({ input }: Task, progress: Progress): void => {

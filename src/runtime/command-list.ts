@@ -74,6 +74,7 @@ export class CommandList implements Whole {
     private readonly options: ListOptions & ListObserver,
   ) {
     this.#context = new ListContext(session, options);
+    this.#context.holdCommands(inputs.length);
     this.tasks = inputs.map((input, index) => new Task(index, input, this.#onSettled));
     this.#unsettled = inputs.length;
     const commands: Command[] = [];
@@ -345,7 +346,9 @@ export class CommandList implements Whole {
       if (this.#unaccepted > 0 && this.options.onAnswerable) this.#markPromised();
       this.options.onAnswerable?.();
     }
-    if (this.#unsettled === 0 && this.#unaccepted === 0) this.session.finished(this);
+    if (this.#unsettled > 0 || this.#unaccepted > 0) return;
+    this.#context.letGo();
+    this.session.finished(this);
   }
 
   #markPromised(): void {

@@ -5,6 +5,7 @@ import type { Limits } from '../protocol/limits.js';
 import type { ClusteringOptions, SessionDescription, SessionOptions } from '../protocol/sessions.js';
 import type { Files } from '../storage/files.js';
 import type { Tape } from './autodiff/tape.js';
+import type { Buffers } from './buffers.js';
 import type { Cluster } from './cluster/cluster.js';
 import { RemoteTasks } from './cluster/remote-tasks.js';
 import type { Sources } from './cluster/sources.js';
@@ -40,6 +41,7 @@ export interface Surroundings {
   /** Every session that is not closed, even one that has no id. */
   readonly liveSessions: Set<Session>;
   readonly quota: Quota;
+  readonly buffers: Buffers;
   /** The one that the list of devices gives. */
   incarnationOf(device: Place): string;
 }

@@ -17,8 +17,10 @@ export interface Change {
 
 export interface StepObserver {
   /** Puts the device's error into the caller's terms. */
-  explain(error: EagerError): EagerError;
+  explain?(error: EagerError): EagerError;
   succeeded?(outputs: readonly Handle[]): void;
+  /** Says why the value of a read cannot be kept, if it cannot. */
+  refuses?(value: HostTensor): EagerError | undefined;
 }
 
 /** One piece of a command's work for a device. It keeps its inputs and outputs alive until the device has answered. */
@@ -86,7 +88,7 @@ export class Step implements DeviceStep {
       for (let position = 0; position < outputs.length; position++) this.outputs[position]!.resolve(outputs[position]!);
       this.observer?.succeeded?.(this.outputs);
       if (quota && quota.room < 0 && !task.error) task.fail(quota.refusal(0)!, this);
-    } else if (value) this.value = task.settled ? undefined : value;
+    } else if (value) this.#keep(value);
     else if (!task.error) task.fail(this.#explain(error), this);
     this.letGo();
     task.unfinishedSteps--;
@@ -98,8 +100,16 @@ export class Step implements DeviceStep {
     for (const handle of this.outputs) handle.unpinForStep();
   }
 
+  #keep(value: HostTensor): void {
+    const { task } = this;
+    if (task.settled) return;
+    const refusal = this.observer?.refuses?.(value);
+    if (!refusal) this.value = value;
+    else if (!task.error) task.fail(refusal, this);
+  }
+
   #explain(error: EagerError | undefined): EagerError {
-    if (error && !this.isLook) return (!this.task.isDelegated && this.observer?.explain(error)) || error;
+    if (error && !this.isLook) return (!this.task.isDelegated && this.observer?.explain?.(error)) || error;
     return this.inputFailure ?? error ?? new EagerError('ABORTED', 'Not run, because an earlier command failed.');
   }
 }

@@ -8,6 +8,7 @@ import type { Limits } from '../protocol/limits.js';
 import type { ClusteringOptions, DeviceDescription, SessionOptions } from '../protocol/sessions.js';
 import type { Files } from '../storage/files.js';
 import type { FunctionFiles } from '../storage/function-files.js';
+import { Buffers } from './buffers.js';
 import type { Cluster } from './cluster/cluster.js';
 import { Sources } from './cluster/sources.js';
 import { CommandTally } from './command-tally.js';
@@ -51,6 +52,7 @@ const closings = {
 export class Tenant implements Surroundings {
   /** All that its sessions and shared objects hold on this task. */
   readonly quota: Quota;
+  readonly buffers: Buffers;
   readonly engines: EnginePool;
   readonly variables: SharedVariables;
   readonly queues: SharedQueues;
@@ -70,6 +72,7 @@ export class Tenant implements Surroundings {
     const { engines: maximumEngines, tensorBytes } = limits;
     this.files = options.files;
     const quota = (this.quota = new Quota(limits.tenantBytes, 'The tenant', '--max-tenant-bytes'));
+    this.buffers = new Buffers(limits.bufferedBytes);
     const serving: RegistrySetup = {
       files: options.functionFiles,
       openSession: (purpose) => this.#newSession('', {}, purpose, log),

@@ -8,10 +8,12 @@ import { streamProtocol } from '../protocol/frames.js';
 import { jsonLengthHeader } from '../protocol/inference.js';
 import { maximumNameLength } from '../protocol/limits.js';
 import { batchingHeader } from '../protocol/served.js';
+import { mountAdmission } from '../routes/admission.js';
 import { binaryTypes, raw } from '../routes/downloads.js';
 import { mountForwarding } from '../routes/forwarding.js';
 import { replayedHeader } from '../routes/idempotency.js';
 import { mountRoutes, routes, streamPath } from '../routes/index.js';
+import { MeteredSocket } from '../routes/metered-socket.js';
 import { metricsPath } from '../routes/metrics.js';
 import type { ServerState } from '../routes/route.js';
 import { Access } from './access.js';
@@ -102,6 +104,7 @@ export async function buildApp(setup: AppSetup): Promise<FastifyInstance> {
   await app.register(websocket, {
     options: {
       maxPayload: Math.min(jsonBytes + uploadBytes, 2 ** 31 - 1),
+      WebSocket: MeteredSocket as never,
       handleProtocols: (offered) => offered.has(streamProtocol) && streamProtocol,
     },
     // `ws` closes the socket itself, with a code that says why.
@@ -111,6 +114,7 @@ export async function buildApp(setup: AppSetup): Promise<FastifyInstance> {
   await guard(app, new Access(config, membership, tenants));
   app.addHook('onRequest', refuseStrayUpgrade);
   app.decorateRequest('isLate', false).addHook('onRequest', drain.admit);
+  mountAdmission(app, tenants.all.length);
   if (membership.isClustered) mountForwarding(app);
   mountRoutes(app, stateOf(setup));
   mountDocs(app);

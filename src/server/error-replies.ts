@@ -9,6 +9,7 @@ import { ListFailure } from '../routes/execute.js';
 import { isInferencePath } from '../routes/inference.js';
 
 function fromFastify(error: unknown, { mediaType }: FastifyRequest): unknown {
+  if (error instanceof EagerError) return error;
   const { code, statusCode = 500, message } = error as Partial<FastifyError>;
   if (code === 'FST_ERR_CTP_BODY_TOO_LARGE') {
     if (binaryTypes.includes(mediaType ?? '')) return exhausted('The body is larger than --max-upload-bytes allows.');
@@ -28,9 +29,9 @@ export function sendError(thrown: unknown, request: FastifyRequest, reply: Fasti
     const challenge = request.routeOptions.config.isPage ? 'Basic realm="The password is your token"' : 'Bearer';
     reply.header('www-authenticate', challenge);
   }
-  if (error.reason === 'DRAINING') reply.header('retry-after', '1');
+  if (error.retryable && ['RESOURCE_EXHAUSTED', 'UNAVAILABLE'].includes(error.code)) reply.header('retry-after', 1);
   // Fastify would hang up on a body that is too large, and a proxy that is still sending it would take the server for dead.
-  if ((thrown as Partial<FastifyError>).code === 'FST_ERR_CTP_BODY_TOO_LARGE') reply.removeHeader('connection');
+  if (error.code === 'RESOURCE_EXHAUSTED') reply.removeHeader('connection');
   const body = isInferencePath(request.url)
     ? { error: error.message }
     : { error: error.toBody(results?.length), results };

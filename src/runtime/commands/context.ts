@@ -27,6 +27,10 @@ import { readable } from './reads.js';
 export interface ListOptions {
   /** What `bytes` ranges in the commands point into. It is only lent, until the commands have settled. */
   payload?: Uint8Array | undefined;
+  /** The length of the body or message that the list came in, payload and all. */
+  receivedBytes?: number | undefined;
+  /** How much of what was answered earlier the caller has yet to take. */
+  unsentBytes?: () => number;
   /** Whether the transport can carry results in the `bytes` encoding. */
   binary?: boolean;
   /** Holds the answer until every command has finished, even on an asynchronous executor. */

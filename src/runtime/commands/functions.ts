@@ -75,6 +75,8 @@ export const functionHandlers: Handlers<Types> = {
         return () => ({});
       }
       chargeReply(context, jsonLengthOf(0, bytes.length, encoding), bytes.length);
+      const refusal = context.shared.holdValue(bytes.length);
+      if (refusal) throw refusal;
       const buffer = Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
       return () => (encoding === 'bytes' ? { bytes } : { onnx: buffer.toString('base64') });
     }),

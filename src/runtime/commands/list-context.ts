@@ -1,6 +1,7 @@
 import { exhausted, type EagerError } from '../../protocol/errors.js';
 import { maximumJsonReplyBytes } from '../../protocol/limits.js';
 import { getOrInsert } from '../../protocol/maps.js';
+import { crowded, freeValueBytes, listCharges } from '../buffers.js';
 import { Executor } from '../executor.js';
 import { TraceNames } from '../functions/trace-names.js';
 import type { Trace } from '../functions/trace.js';
@@ -17,6 +18,8 @@ export class ListContext {
   #traceNames: Map<Trace, TraceNames> | undefined;
   #jsonBytes = 0;
   #binaryBytes = 0;
+  /** What it holds of the tenant's buffers. */
+  #heldBytes = 0;
 
   constructor(
     readonly session: Session,
@@ -56,6 +59,36 @@ export class ListContext {
   findExecutor(name: string): Executor | undefined {
     const found = name === ownExecutor ? this.session.executor : this.names.find(name);
     return found instanceof Executor ? found : undefined;
+  }
+
+  holdCommands(count: number): void {
+    const { payload, receivedBytes = 0 } = this.options;
+    const payloadBytes = Math.min(payload?.length ?? 0, receivedBytes);
+    this.#hold(count * listCharges.command + (receivedBytes - payloadBytes) * listCharges.jsonByte + payloadBytes);
+  }
+
+  /** Keeps room for a value until the list has finished, or says why there is none. One caller never gets all of it. */
+  holdValue(bytes: number): EagerError | undefined {
+    if (bytes <= freeValueBytes) return undefined;
+    const { buffers } = this.session.tenant;
+    const unsent = this.options.unsentBytes?.() ?? 0;
+    if (unsent >= buffers.limit / 2) {
+      return crowded(
+        `${unsent} bytes of replies are still unread on this socket, and half of --max-buffered-bytes is the limit.`,
+      );
+    }
+    const refusal = buffers.refusal(this.#heldBytes);
+    if (!refusal) this.#hold(bytes);
+    return refusal;
+  }
+
+  letGo(): void {
+    this.#hold(-this.#heldBytes);
+  }
+
+  #hold(bytes: number): void {
+    this.#heldBytes += bytes;
+    this.session.tenant.buffers.add(bytes);
   }
 
   /** Counts a value against what one list may read. */

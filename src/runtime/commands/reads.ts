@@ -3,7 +3,7 @@ import { widthOf } from '../../protocol/dtypes.js';
 import { EagerError, invalid } from '../../protocol/errors.js';
 import type { Encoding, TensorOutput } from '../../protocol/schemas.js';
 import { encodeTensor, jsonLengthOf } from '../../protocol/tensor-json.js';
-import { elementCount, type Shape } from '../../protocol/tensor.js';
+import { byteLengthOf, elementCount, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import { EagerEmitter } from '../emitter.js';
 import { Trace } from '../functions/trace.js';
 import type { Handle } from '../handle.js';
@@ -54,7 +54,11 @@ export function queueRead(context: Context, given: Handle, encoding: Encoding): 
   const isSized = shape !== undefined && dtype !== 'string';
   if (isSized) charge(shape);
 
-  const step = new Step(context.task, handle.device, { kind: 'read' }, [handle], []);
+  const refuses = (value: HostTensor): EagerError | undefined => {
+    const byteLength = byteLengthOf(value);
+    return context.shared.holdValue(Math.max(byteLength, jsonLengthOf(value.data.length, byteLength, encoding)));
+  };
+  const step = new Step(context.task, handle.device, { kind: 'read' }, [handle], [], { refuses });
   return () => {
     // It may be the value of an update that was taken back after the read had run.
     if (handle.failure) throw handle.failure;

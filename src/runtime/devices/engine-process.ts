@@ -85,7 +85,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     this.replicas = new Replicas(this.#requests, () => this.#flushSoon());
     this.#models = new LoadedModels(this.#requests, () => this.#flushSoon(), gpu?.memoryBytes);
 
-    this.#watchdog = setInterval(() => setImmediate(() => this.#watch()), Math.min(opTimeoutSeconds * 100, 1000));
+    this.#watchdog = setInterval(() => setImmediate(() => this.#watch()), Math.min(opTimeoutSeconds * 100, 500));
     this.#memoryWatch = new MemoryWatch(
       {
         step: () => this.#running,
