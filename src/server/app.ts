@@ -20,7 +20,7 @@ import { Access } from './access.js';
 import type { Config } from './config.js';
 import { mountDocs } from './docs.js';
 import type { Drain } from './drain.js';
-import { refuseUnreadable, sendError, unknownRoute } from './error-replies.js';
+import { refuseUnreadable, refuseUnrouted, sendError, unknownRoute } from './error-replies.js';
 import type { Membership } from './membership.js';
 import type { Tenants } from './tenants.js';
 import type { Tls } from './tls.js';
@@ -60,7 +60,7 @@ const openPaths = new Set(routes.filter(({ open }) => open).map(({ path }) => pa
 
 export async function buildApp(setup: AppSetup): Promise<FastifyInstance> {
   const { config, membership, tenants, traffic, drain, tls, log } = setup;
-  const http = { IncomingMessage: Request };
+  const http = { IncomingMessage: Request, requireHostHeader: false };
   const app = Fastify({
     loggerInstance: log,
     ...(tls ? { https: { ...http, ...tls.identity } } : { http }),
@@ -110,6 +110,7 @@ export async function buildApp(setup: AppSetup): Promise<FastifyInstance> {
     // `ws` closes the socket itself, with a code that says why.
     errorHandler: (error, _, request) => request.log.info({ cause: error.message }, 'stream failed'),
   });
+  refuseUnrouted(app);
   app.addHook('onRequest', traffic.watch);
   await guard(app, new Access(config, membership, tenants));
   app.addHook('onRequest', refuseStrayUpgrade);
@@ -143,8 +144,13 @@ function stateOf({ tenants, traffic, drain }: AppSetup): ServerState {
 }
 
 async function guard(app: FastifyInstance, access: Access): Promise<void> {
-  app.addHook('onRequest', ({ id, headers, routeOptions }, reply, done) => {
+  app.addHook('onRequest', ({ id, method, headers, routeOptions, raw: { httpVersion } }, reply, done) => {
     reply.header('x-request-id', id);
+    // Node and the CORS plugin would refuse these with no code.
+    if (headers.host === undefined && httpVersion === '1.1') throw invalid('The request has no Host header.');
+    if (method === 'OPTIONS' && !(headers.origin && headers['access-control-request-method'])) {
+      throw invalid('OPTIONS is only for a preflight, with Origin and Access-Control-Request-Method.');
+    }
     access.checkOrigin(headers);
     if (!openPaths.has(routeOptions.url ?? '')) access.checkHost(headers);
     done();

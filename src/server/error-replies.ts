@@ -1,7 +1,8 @@
 /** Gives every failure its protocol's body, whether it came from a command, a route or Fastify. */
-import { maxHeaderSize, STATUS_CODES } from 'node:http';
+import { maxHeaderSize, STATUS_CODES, type IncomingMessage } from 'node:http';
 import type { Socket } from 'node:net';
-import type { FastifyError, FastifyReply, FastifyRequest } from 'fastify';
+import type { Duplex } from 'node:stream';
+import type { FastifyError, FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import { EagerError, exhausted, httpStatuses, invalid, publicError, quote } from '../protocol/errors.js';
 import { stringifyJson } from '../protocol/json-output.js';
 import { binaryTypes } from '../routes/downloads.js';
@@ -44,7 +45,21 @@ export function unknownRoute({ method, url }: FastifyRequest): never {
 
 /** For what Node cannot read as a request. Fastify's own handler would log its bytes, with any token among them. */
 export function refuseUnreadable({ code }: NodeJS.ErrnoException, socket: Socket): void {
-  const [status, error] = whyUnreadable(code);
+  refuse(socket, ...whyUnreadable(code));
+}
+
+/** Node and `ws` would answer these themselves, in plain text or not at all. */
+export function refuseUnrouted({ server, websocketServer }: FastifyInstance): void {
+  server.on('connect', (_, socket) => refuse(socket, 400, invalid('This server is not a proxy.')));
+  server.on('checkExpectation', ({ socket }: IncomingMessage) =>
+    refuse(socket, 400, invalid('The only Expect that is met is 100-continue.')),
+  );
+  websocketServer.on('wsClientError', ({ message }, socket) => {
+    refuse(socket, 400, invalid(`The WebSocket handshake is not valid: ${message}.`));
+  });
+}
+
+function refuse(socket: Duplex, status: number, error: EagerError): void {
   const body = stringifyJson({ error: error.toBody() });
   const headers = `content-type: application/json\r\ncontent-length: ${Buffer.byteLength(body)}\r\nconnection: close`;
   if (socket.writable) socket.write(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\n${headers}\r\n\r\n${body}`);

@@ -1,9 +1,8 @@
 /** ONNX models that are spoiled as bytes or as messages, or whose one node does not fit its inputs. */
 import { clone, create, fromBinary, ScalarType, toBinary } from '@bufbuild/protobuf';
 import { reflect } from '@bufbuild/protobuf/reflect';
-import { ModelProtoSchema } from 'onnx-buf';
+import { AttributeProto_AttributeType as AttributeType, ModelProtoSchema } from 'onnx-buf';
 import { onnxTypeNumbers } from '../../dist/protocol/dtypes.js';
-import { attributeToProto } from '../../dist/runtime/onnx/protos.js';
 import { operators } from '../../dist/runtime/ops/signatures.js';
 import { call, externalWeight, graph, importModel, localFunction, model, node, reference, weight } from '../models.js';
 import { gradient, put, tape } from '../support.js';
@@ -131,17 +130,24 @@ function spoiledMessages(random, bytes) {
 
 const asWeight = ({ dtype, shape, data }) => weight(dtype, shape, data);
 
+const attributeFields = {
+  int: (value) => ({ i: BigInt(value) }),
+  ints: (values) => ({ ints: values.map(BigInt) }),
+  float: (value) => ({ f: Number(value) }),
+  floats: (values) => ({ floats: values.map(Number) }),
+  string: (value) => ({ s: Buffer.from(value) }),
+  strings: (values) => ({ strings: values.map((value) => Buffer.from(value)) }),
+  tensor: (value) => ({ t: asWeight(value) }),
+  graph: () => ({ g: branch('Neg') }),
+};
+
 /** A model of one ill-fitting node. Its first input is the function's, and the others are weights. */
 function ofOneNode(random) {
   const { op, opset, inputs, attrs, outputs } = illFitting(random);
   const { domain, since, attributes } = operators.get(op).findLast((version) => version.since <= opset && !version.deprecated);
-  const readers = { int: BigInt, float: Number, string: String };
   const attribute = Object.entries(attrs).flatMap(([name, value]) => {
     const { kind } = attributes[name];
-    if (value === undefined) return [];
-    if (kind === 'graph') return { name, type: 5, g: branch('Neg') };
-    if (kind === 'tensor') return { name, type: 4, t: asWeight(value) };
-    return attributeToProto(name, kind, Array.isArray(value) ? value.map(readers[kind.slice(0, -1)]) : readers[kind](value));
+    return value === undefined ? [] : { name, type: AttributeType[kind.toUpperCase()], ...attributeFields[kind](value) };
   });
   const names = inputs.map((input, position) => (!input ? '' : position > 0 ? `w${position}` : 'x'));
   const results = Array.from({ length: outputs }, (_, position) => (position > 0 ? `y${position}` : 'y'));

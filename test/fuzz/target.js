@@ -122,7 +122,8 @@ export async function startTarget(t, nodeFlags) {
   }
 
   function checkLogs() {
-    const isBug = ({ level, msg, cause }) => level >= 50 || msg === 'engine output' || (msg === 'engine died' && !isTimeout(cause));
+    // RE2 prints why it refuses a pattern.
+    const isBug = ({ level, msg, cause, text }) => level >= 50 || (msg === 'engine output' && !/re2\.cc|absl::/.test(text)) || (msg === 'engine died' && !isTimeout(cause));
     const bugs = server.logs.splice(0).filter(isBug);
     if (bugs.length === 0) return undefined;
     return bugs.map(({ msg, err, text, cause }) => `${msg}: ${(err?.stack ?? text ?? cause ?? '').slice(0, 600)}`).join('\n');

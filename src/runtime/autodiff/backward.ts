@@ -77,8 +77,14 @@ export class BackwardPass {
       if (!given.some(Boolean)) continue;
       const wanted = entry.from.map((input) => (input && this.#downstream.has(input) ? input : undefined));
       emitter.target = entry.target;
+      // A rule takes its op for valid, and may run before the engine has said that it is not.
+      const blameForward = async (error: unknown): Promise<never> => {
+        if (error instanceof EagerError) throw error;
+        for (const output of entry.to) if (output) await emitter.context.untilReady(output.handle);
+        throw error;
+      };
       if ('callee' in entry) {
-        await accumulate(await throughCall(emitter, entry, wanted, given));
+        await accumulate(await throughCall(emitter, entry, wanted, given).catch(blameForward));
         continue;
       }
       const { subject } = emitter;
@@ -86,7 +92,7 @@ export class BackwardPass {
       try {
         await accumulate(await differentiate(emitter, entry, wanted, given));
       } catch (error) {
-        throw within(`the gradient of ${entry.signature.name}`, error);
+        await blameForward(within(`the gradient of ${entry.signature.name}`, error));
       }
       emitter.subject = subject;
     }

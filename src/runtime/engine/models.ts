@@ -4,6 +4,7 @@ import { exhausted, type EagerError } from '../../protocol/errors.js';
 import { isConcrete } from '../../protocol/ports.js';
 import { elementCount, type HostTensor } from '../../protocol/tensor.js';
 import { guardStrings } from '../ops/guards.js';
+import { decodeGuarded, guardCall, type GuardedNode } from '../ops/partial-guards.js';
 import type { Allowance } from './allowance.js';
 import { callSizer } from './call-size.js';
 import { kernelMissing } from './gpu-ops.js';
@@ -19,6 +20,7 @@ import type { Inferred, Precautions } from './wire.js';
 export class ResidentModel {
   #source: Uint8Array | CompiledModel;
   #users = 1;
+  #guarded: GuardedNode[] | undefined;
   #sizer: ((inputs: readonly HostTensor[]) => number) | undefined;
 
   constructor(
@@ -44,6 +46,7 @@ export class ResidentModel {
 
   async call(inputs: readonly HostTensor[], allowance: Allowance | undefined): Promise<HostTensor[]> {
     guardStrings(inputs);
+    guardCall((this.#guarded ??= decodeGuarded(this.precautions.guards)), inputs);
     const model = await this.compile();
     this.gpu?.checkRoom(inputs);
     const room = allowance?.reserve((this.#sizer ??= callSizer(model))(inputs));

@@ -41,6 +41,8 @@ export interface TensorFacts {
 }
 
 export interface Precautions {
+  /** The nodes that each call's inputs must suit, from `encodeGuarded`. */
+  guards: string;
   /** Whether a model must run on one thread. */
   serial: boolean;
   /** ONNX Runtime's names for the rewrites that would get it wrong. */

@@ -14,6 +14,7 @@ import { infer } from './inference.js';
 import { isRandomNode, keyed } from './keyed.js';
 import { Model } from './model.js';
 import { atNode } from './node-errors.js';
+import { guardModel } from './model-guards.js';
 import { unplaced } from './notes.js';
 import { withTrainableInputs } from './trainable.js';
 
@@ -34,6 +35,7 @@ export async function importFunction(
   const { proto: read, unchanged } = await context.waitFor(readModel(bytes, readExternal));
   const proto = changed(read, { graph: unplaced(read.graph!) });
   if (context.session.forTask !== undefined) return asItIs(new Model(proto, false));
+  guardModel(proto);
   const inputCount = proto.graph!.input.length;
   const trained = training && withTrainableInputs(proto.graph!, training.patterns);
   const draws = proto.graph!.node.some(isRandomNode);

@@ -5,11 +5,12 @@ import type { Precautions } from '../engine/wire.js';
 import { subgraphsOf } from '../onnx/graphs.js';
 import { attributesFromProto, portFromProto } from '../onnx/protos.js';
 import { racesOnThreads } from '../ops/traits.js';
+import { guardsForCalls } from './model-guards.js';
 import type { Model } from './model.js';
 
 const normalizationFusions = ['LayerNormFusionL1', 'LayerNormFusionL2', 'SimplifiedLayerNormFusion'];
 
-export function precautionsFor({ graph, isTraced }: Model): Precautions {
+export function precautionsFor({ proto, graph, isTraced }: Model): Precautions {
   const graphs = withSubgraphs(graph);
   const nodes = graphs.flatMap(({ node }) => node);
   const named = (op: string): NodeProto[] => nodes.filter(({ opType }) => opType === op);
@@ -37,7 +38,7 @@ export function precautionsFor({ graph, isTraced }: Model): Precautions {
   // One thread slows the whole function, and ONNX allows an index to be given twice only where there is a reduction.
   const reduces = (node: NodeProto) => (attributesFromProto(node).reduction ?? 'none') !== 'none';
   const serial = nodes.some((node) => racesOnThreads(node.opType) && reduces(node));
-  return { serial, skippedFusions };
+  return { serial, skippedFusions, guards: guardsForCalls(proto) };
 }
 
 function withSubgraphs(graph: GraphProto): GraphProto[] {

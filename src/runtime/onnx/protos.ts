@@ -83,6 +83,7 @@ function fixedDataOf(proto: TensorProto, dtype: FixedDtype): FixedData {
 export function tensorInfo(name: string, elemType: number, sizes: readonly Dimension[] | undefined): ValueInfoProto {
   const dim = sizes?.map((size) => {
     if (size === null) return {};
+    if (typeof size === 'number' && size >= 2 ** 63) throw invalid(`The size ${size} does not fit int64.`);
     return typeof size === 'string'
       ? { value: { case: 'dimParam' as const, value: size } }
       : { value: { case: 'dimValue' as const, value: BigInt(size) } };

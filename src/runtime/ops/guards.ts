@@ -1,4 +1,5 @@
 /** Refuses inputs that would kill the process, or that ONNX Runtime would silently get wrong. */
+import { dtypeOfOnnxNumber, isFloat } from '../../protocol/dtypes.js';
 import { invalid } from '../../protocol/errors.js';
 import { elementCount, formatShape, type HostTensor } from '../../protocol/tensor.js';
 import { elementsOf } from '../../protocol/values.js';
@@ -19,7 +20,43 @@ const negativeSize: Guard = (_, { attributes }) =>
 const notEmpty: Guard = ([{ shape }]) => shape.includes(0) && 'The first input may not be empty.';
 
 /** Attributes that count something. Kernels multiply and divide by them unchecked. */
-const countAttributes = ['batch_dims', 'blocksize', 'group', 'hidden_size', 'kv_num_heads', 'num_heads', 'q_num_heads'];
+const countAttributes = [
+  'batch_dims',
+  'blocksize',
+  'group',
+  'hidden_size',
+  'kv_num_heads',
+  'num_groups',
+  'num_heads',
+  'q_num_heads',
+];
+
+/** Attributes that are added to ranks and sizes, which overflows. */
+const measureAttributes = ['axes', 'axis', 'kernel_shape', 'output_padding', 'output_shape', 'pads', 'pooled_shape'];
+
+/** The inputs whose first element a kernel reads without asking whether there is one. */
+const singleInputs: Readonly<Record<string, Readonly<Record<string, number>>>> = {
+  DFT: { dft_length: 1, axis: 2 },
+  Dropout: { training_mode: 2 },
+  If: { cond: 0 },
+  Loop: { M: 0, cond: 1 },
+  MelWeightMatrix: { num_mel_bins: 0, dft_length: 1, sample_rate: 2, lower_edge_hertz: 3, upper_edge_hertz: 4 },
+  OneHot: { depth: 1 },
+  Range: { start: 0, limit: 1, delta: 2 },
+  STFT: { frame_step: 1, frame_length: 3 },
+};
+
+/** On a kernel with no taps, a convolution never ends. */
+const hasTaps =
+  (position: number): Guard =>
+  (inputs) =>
+    inputs[position]!.shape.includes(0, 2) && "The weight's kernel may not be empty.";
+
+/** Kernels divide these in the dtype of their result. */
+const floatResult: Guard = (_, { attributes: { output_datatype = 1 } }) =>
+  !isFloat(dtypeOfOnnxNumber(output_datatype) ?? 'float32') && '"output_datatype" must be a float. Cast the result.';
+
+const mostSamples = 1024;
 
 const shapeGuards: Readonly<Record<string, Guard>> = {
   Attention([{ shape }], { attributes }) {
@@ -33,13 +70,24 @@ const shapeGuards: Readonly<Record<string, Guard>> = {
   },
   BatchNormalization: (_, { attributes: { training_mode = 0 } }) =>
     training_mode !== 0 && training_mode !== 1 && '"training_mode" must be 0 or 1.',
+  Conv: hasTaps(1),
+  ConvInteger: hasTaps(1),
+  ConvTranspose: hasTaps(1),
+  DeformConv: hasTaps(1),
+  FeatureVectorizer: (inputs) => inputs.some((input) => input?.shape.includes(0)) && 'No input may be empty.',
   GatherND: (inputs, { attributes: { batch_dims = 0 } }) =>
     inputs.some((input) => input!.shape.length <= (batch_dims as number)) &&
     '"batch_dims" must be below the rank of both inputs.',
   GRU: notEmpty,
   InstanceNormalization: notEmpty,
   LSTM: notEmpty,
+  MelWeightMatrix: floatResult,
+  QLinearConv: ([, , , weight]) => weight!.shape.includes(0) && 'The weight may not be empty.',
   RNN: notEmpty,
+  RoiAlign([image], { attributes: { sampling_ratio = 0 } }) {
+    if ((sampling_ratio as number) > mostSamples) return `"sampling_ratio" may be at most ${mostSamples}.`;
+    return image.shape.includes(0, 2) && "The image's height and width may not be 0.";
+  },
   TfIdfVectorizer(_, { attributes }) {
     const [starts, indexes] = [attributes.ngram_counts, attributes.ngram_indexes] as [number[], number[]];
     const pool = (attributes.pool_strings ?? attributes.pool_int64s ?? []) as unknown[];
@@ -71,27 +119,28 @@ const valueGuards: Readonly<Record<string, Guard<HostTensor>>> = {
     const isMisplaced = block.length !== 2 && isDilated.slice(hasChannels ? 0 : 1).includes(true);
     return isMisplaced && 'With "dilations", the image must have two dimensions. Give a line a height of 1.';
   },
-  DFT: ([, ...options]) =>
-    options.some((option) => option && option.data.length !== 1) && 'dft_length and axis must each be one number.',
   Dropout([, ratio, training]) {
-    if (training && training.data.length !== 1) return 'training_mode must be one bool.';
     if (!ratio || !training) return undefined;
     const rate = ratio.data.length === 1 ? (elementsOf(ratio)[0] as number) : NaN;
     return !(rate >= 0 && rate < 1) && 'The ratio must be one number, at least 0 and below 1.';
   },
   Range(inputs) {
-    if (inputs.some((input) => input!.data.length !== 1)) return 'start, limit and delta must each be one number.';
     const [start, limit, delta] = inputs.map((input) => elementsOf(input!)[0]) as [number, number, number];
     if (![start, limit, delta].every((value) => Number.isFinite(Number(value)))) return 'The inputs must be finite.';
     return typeof start === 'bigint' && Math.abs(Number(limit - start)) >= 2 ** 63 && 'limit - start must fit int64.';
   },
   STFT([, , window, frameLength]) {
+    if (!window && !frameLength) return 'It needs a window or a frame_length.';
     if (frameLength && !(Number(elementsOf(frameLength)[0]) > 0)) return 'frame_length must be a positive number.';
     return (
       window && (window.shape.length !== 1 || window.shape.includes(0)) && 'The window must be a vector, and not empty.'
     );
   },
 };
+
+export function guardReadsInputs(op: string): boolean {
+  return op in singleInputs || op in shapeGuards || op in valueGuards;
+}
 
 export function guardReadsValues(op: string): boolean {
   return op in valueGuards;
@@ -118,6 +167,18 @@ export function guardOperator(node: Node, inputs: Inputs): void {
     const count = node.attributes[name] as number | undefined;
     if (count !== undefined && !(count >= 0 && count < 2 ** 31))
       throw invalid(`"${name}" must be a count, not ${count}.`);
+  }
+  for (const name of measureAttributes) {
+    const value = node.attributes[name];
+    // Only an integer beyond 2^53 is a bigint.
+    if (typeof value === 'bigint' || (Array.isArray(value) && value.some((item) => typeof item === 'bigint'))) {
+      throw invalid(`"${name}" is out of range.`);
+    }
+  }
+  const singles = singleInputs[node.op];
+  for (const name in singles) {
+    const shape = inputs[singles[name]!]?.shape;
+    if (shape?.some((size) => size === 0 || size > 1)) throw invalid(`${name} must be one value.`);
   }
   const complaint = (valueGuards[node.op] ?? shapeGuards[node.op])?.(inputs as [HostTensor], node);
   if (complaint) throw invalid(complaint);
