@@ -69,7 +69,9 @@ const suitable = {
   kind: ['parallel', 'logging'],
   lock: ['lock'],
   onnx: [scaler(2).toString('base64')],
-  op: words('Add Add Mul Neg Neg Identity MatMul ReduceSum Shape Gather Concat Split Dropout AllReduce StopGradient If Loop'),
+  op: words(
+    'Add Add Mul Neg Neg Identity MatMul ReduceSum Shape Gather Concat Split Dropout AllReduce StopGradient If Loop',
+  ),
   prefix: ['', 'w', 'a/'],
   queue: ['line', 'line', 'a'],
   shared: ['common', 'second'],
@@ -78,9 +80,22 @@ const suitable = {
   uri: ['saved.safetensors', 'saved.safetensors', 'second.safetensors'],
   variables,
 };
-const operands = [1, 0.5, true, [], [1, 2], M, ['a'], tensor('int64', [0]), { dtype: 'uint8', shape: [2], base64: 'AQI=' }];
+const operands = [
+  1,
+  0.5,
+  true,
+  [],
+  [1, 2],
+  M,
+  ['a'],
+  tensor('int64', [0]),
+  { dtype: 'uint8', shape: [2], base64: 'AQI=' },
+];
 /** Fields that the schemas leave optional, though most commands need them, and fields that most commands fail with. */
-const [usual, rare] = [words('inputs value outputs onnx tensors capacity op replace'), words('session incarnation bytes attrs opset randomKey restore deleteWith trainable forTask')];
+const [usual, rare] = [
+  words('inputs value outputs onnx tensors capacity op replace'),
+  words('session incarnation bytes attrs opset randomKey restore deleteWith trainable forTask'),
+];
 
 export const jsonSchemaOf = (schema) => z.toJSONSchema(schema, { io: 'input', unrepresentable: 'any' });
 
@@ -88,12 +103,15 @@ export const jsonSchemaOf = (schema) => z.toJSONSchema(schema, { io: 'input', un
 export function valueFor(random, root, { type: command, confusion = 0 } = {}) {
   function make(schema, field) {
     const inner = (each) => make(each, field);
-    if (schema.$ref?.endsWith('/Operand')) return random.chance(0.75) ? inner({ type: 'string' }) : random.pick(operands);
+    if (schema.$ref?.endsWith('/Operand'))
+      return random.chance(0.75) ? inner({ type: 'string' }) : random.pick(operands);
     if (schema.$ref?.endsWith('/Command')) return anyCommand(random);
     if (schema.$ref) return inner(root.$defs[schema.$ref.split('/').at(-1)]);
     if ('const' in schema) return schema.const;
-    if (schema.enum) return schema.enum.includes('float32') && random.chance(0.7) ? 'float32' : random.pick(schema.enum);
-    const choices = schema.anyOf ?? schema.oneOf ?? (Array.isArray(schema.type) && schema.type.map((type) => ({ ...schema, type })));
+    if (schema.enum)
+      return schema.enum.includes('float32') && random.chance(0.7) ? 'float32' : random.pick(schema.enum);
+    const choices =
+      schema.anyOf ?? schema.oneOf ?? (Array.isArray(schema.type) && schema.type.map((type) => ({ ...schema, type })));
     if (choices) return inner(random.chance(0.6) ? choices[0] : random.pick(choices));
     switch (schema.type) {
       case 'null':
@@ -108,11 +126,16 @@ export function valueFor(random, root, { type: command, confusion = 0 } = {}) {
       }
       case 'array':
         if (schema.prefixItems) return schema.prefixItems.map(inner);
-        return random.list(random.chance(0.1) ? (schema.minItems ?? 0) : 1, random.pick([1, 2]), () => inner(schema.items));
+        return random.list(random.chance(0.1) ? (schema.minItems ?? 0) : 1, random.pick([1, 2]), () =>
+          inner(schema.items),
+        );
       case 'object': {
         if (!schema.properties) return { [random.pick(tensors)]: inner(schema.additionalProperties) };
-        const isGiven = (key) => schema.required?.includes(key) || random.chance(usual.includes(key) ? 0.85 : rare.includes(key) ? 0.03 : 0.2);
-        return Object.fromEntries(Object.entries(schema.properties).flatMap(([key, each]) => (isGiven(key) ? [[key, make(each, key)]] : [])));
+        const isGiven = (key) =>
+          schema.required?.includes(key) || random.chance(usual.includes(key) ? 0.85 : rare.includes(key) ? 0.03 : 0.2);
+        return Object.fromEntries(
+          Object.entries(schema.properties).flatMap(([key, each]) => (isGiven(key) ? [[key, make(each, key)]] : [])),
+        );
       }
       default:
         return 0.5;
@@ -122,7 +145,10 @@ export function valueFor(random, root, { type: command, confusion = 0 } = {}) {
 }
 
 const schemas = Object.fromEntries(Object.entries(commands).map(([type, schema]) => [type, jsonSchemaOf(schema)]));
-const types = [...Object.keys(schemas), ...words('op op op op op call call tape.gradient variable.assign trace.end trace.end release')];
+const types = [
+  ...Object.keys(schemas),
+  ...words('op op op op op call call tape.gradient variable.assign trace.end trace.end release'),
+];
 
 export function anyCommand(random, confusion = 0) {
   const type = random.pick(types);

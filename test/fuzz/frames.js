@@ -22,7 +22,11 @@ function binaryMessage(random) {
     () => binaryFrame(spoiledValue(random, message) ?? null, payload),
     () => binaryFrame(message, spoiledBytes(random, payload)),
     () => spoiledBytes(random, binaryFrame(message, payload.subarray(0, 16))),
-    () => Buffer.concat([spoiledBytes(random, binaryFrame(message, payload).subarray(0, 4)), binaryFrame(message, payload).subarray(4)]),
+    () =>
+      Buffer.concat([
+        spoiledBytes(random, binaryFrame(message, payload).subarray(0, 4)),
+        binaryFrame(message, payload).subarray(4),
+      ]),
   );
   const cuts = [0, ...random.list(0, 2, () => random.pick([0, 2, 4, 8 * random.integer(0, 24)])).sort((a, b) => a - b)];
   return { fragments: cuts.map((start, at) => asBytes(frame.subarray(start, cuts[at + 1]))) };
@@ -37,7 +41,10 @@ function textMessage(random) {
 function wire(random) {
   const frames = random.list(1, 3, () => {
     const opcode = random.pick([1, 1, 2, 2, 0, 8, 9, 10, 3]);
-    const data = opcode === 2 ? binaryFrame(withBytes[0], Buffer.alloc(random.pick([16, 70_000]))) : Buffer.from('{"type":"sync","id":1}');
+    const data =
+      opcode === 2
+        ? binaryFrame(withBytes[0], Buffer.alloc(random.pick([16, 70_000])))
+        : Buffer.from('{"type":"sync","id":1}');
     const options = { opcode, fin: random.chance(0.8), mask: true, generateMask: (mask) => mask.fill(0) };
     const [head, body] = Sender.frame(data, options);
     return Buffer.concat([random.chance(0.4) ? spoiledBytes(random, head) : head, body]);

@@ -4,18 +4,62 @@ import { asBytes } from './target.js';
 const nested = (depth) => (depth === 0 ? 1 : [nested(depth - 1)]);
 const oddValues = [
   ...[null, true, false, 0, -1, 1, 1.5, 33, 2 ** 31, 2 ** 32 + 1, 2 ** 53, -(2 ** 63), 1e308],
-  ...['', ' ', '$', '0', 'NaN', '__proto__', 'constructor', 'toString', 'a\0b', '\ud800', 'é😀', '%', '*', 'x'.repeat(300)],
-  ...[[], [[]], [null], [0, 0], [-1], [[1], []], [1, 'a'], [2 ** 40, 2 ** 40], [0, 2 ** 53 - 1], nested(33), nested(70)],
-  ...[{}, { length: 1e9 }, { toString: 1, valueOf: 1 }, { constructor: null }, JSON.parse('{"__proto__": {"type": "sync"}}')],
+  ...[
+    '',
+    ' ',
+    '$',
+    '0',
+    'NaN',
+    '__proto__',
+    'constructor',
+    'toString',
+    'a\0b',
+    '\ud800',
+    'é😀',
+    '%',
+    '*',
+    'x'.repeat(300),
+  ],
+  ...[
+    [],
+    [[]],
+    [null],
+    [0, 0],
+    [-1],
+    [[1], []],
+    [1, 'a'],
+    [2 ** 40, 2 ** 40],
+    [0, 2 ** 53 - 1],
+    nested(33),
+    nested(70),
+  ],
+  ...[
+    {},
+    { length: 1e9 },
+    { toString: 1, valueOf: 1 },
+    { constructor: null },
+    JSON.parse('{"__proto__": {"type": "sync"}}'),
+  ],
 ];
-const oddTokens = [...'"\\{}[],:-.e\0\xff\xc0\n ', '1e999', '-0', '99999999999999999999999', '\\ud800', 'null', '\xef\xbb\xbf'];
+const oddTokens = [
+  ...'"\\{}[],:-.e\0\xff\xc0\n ',
+  '1e999',
+  '-0',
+  '99999999999999999999999',
+  '\\ud800',
+  'null',
+  '\xef\xbb\xbf',
+];
 
 export const oddValue = (random) => structuredClone(random.pick(oddValues));
 
 /** Every `[holder, key]` in a value. A long list of numbers stands for little, so only its start is counted. */
 function placesIn(holder) {
   const keys = Object.keys(holder).slice(0, typeof holder[0] === 'number' ? 2 : undefined);
-  return keys.flatMap((key) => [[holder, key], ...(holder[key] && typeof holder[key] === 'object' ? placesIn(holder[key]) : [])]);
+  return keys.flatMap((key) => [
+    [holder, key],
+    ...(holder[key] && typeof holder[key] === 'object' ? placesIn(holder[key]) : []),
+  ]);
 }
 
 export function spoiledValue(random, value) {
@@ -40,7 +84,8 @@ export function unblocked(value) {
   for (const [holder, key] of placesIn([value])) {
     const command = holder[key];
     const blocks = ['queue.enqueue', 'queue.dequeue', 'recv'].includes(command?.type);
-    if (blocks && (command.timeoutMs == null || (typeof command.timeoutMs === 'number' && command.timeoutMs > 2))) command.timeoutMs = 2;
+    if (blocks && (command.timeoutMs == null || (typeof command.timeoutMs === 'number' && command.timeoutMs > 2)))
+      command.timeoutMs = 2;
   }
   return value;
 }

@@ -49,12 +49,27 @@ const samples = [
   }),
   ofMatrix({
     functions: [
-      localFunction('Leak', { inputs: 'a', outputs: 'b', attributes: { slope: 0.5 }, nodes: [node('LeakyRelu', 'a', 'b', { alpha: reference('FLOAT', 'slope') })] }),
+      localFunction('Leak', {
+        inputs: 'a',
+        outputs: 'b',
+        attributes: { slope: 0.5 },
+        nodes: [node('LeakyRelu', 'a', 'b', { alpha: reference('FLOAT', 'slope') })],
+      }),
     ],
-    nodes: [node('local.Leak', 'x', 'h', { slope: 0.25 }), node('Constant', [], 'k', { value: ones(2) }), node('Mul', ['h', 'k'], 'y')],
+    nodes: [
+      node('local.Leak', 'x', 'h', { slope: 0.25 }),
+      node('Constant', [], 'k', { value: ones(2) }),
+      node('Mul', ['h', 'k'], 'y'),
+    ],
   }),
-  ofMatrix({ sparseInitializer: [sparse], nodes: [node('MatMul', ['x', 'w'], 'h'), node('RandomUniformLike', 'h', 'r'), node('Add', ['h', 'r'], 'y')] }),
-  ofMatrix({ weights: { w: externalWeight('float32', [2], { location: 'stored.bin', offset: 0 }) }, nodes: [node('Add', ['x', 'w'], 'y')] }),
+  ofMatrix({
+    sparseInitializer: [sparse],
+    nodes: [node('MatMul', ['x', 'w'], 'h'), node('RandomUniformLike', 'h', 'r'), node('Add', ['h', 'r'], 'y')],
+  }),
+  ofMatrix({
+    weights: { w: externalWeight('float32', [2], { location: 'stored.bin', offset: 0 }) },
+    nodes: [node('Add', ['x', 'w'], 'y')],
+  }),
   ofMatrix({
     opset: 9,
     irVersion: 3,
@@ -69,7 +84,11 @@ const samples = [
   ofMatrix({
     opsets: { 'ai.onnx.ml': 1 },
     nodes: [
-      node('ai.onnx.ml.LinearClassifier', 'x', ['label', 'scores'], { coefficients: [0.5, 1, 2, 3], intercepts: [0.5, 1], classlabels_ints: [0, 1] }),
+      node('ai.onnx.ml.LinearClassifier', 'x', ['label', 'scores'], {
+        coefficients: [0.5, 1, 2, 3],
+        intercepts: [0.5, 1],
+        classlabels_ints: [0, 1],
+      }),
       node('ai.onnx.ml.ZipMap', 'scores', 'y', { classlabels_int64s: [0, 1] }),
     ],
     outputs: { y: null, label: ['int64', 'n'] },
@@ -77,7 +96,11 @@ const samples = [
 ].map(model);
 
 const oddIntegers = [0, 1, -1, 2, 3, 7, 8, 9, 16, 22, 26, 100, 2 ** 31 - 1, -(2 ** 31), 2 ** 32 + 1, 2 ** 62];
-const oddNames = ['', ...words('x y w h b out go Leak slope local ai.onnx ai.onnx.ml value axis __proto__ constructor'), 'a\0b'];
+const oddNames = [
+  '',
+  ...words('x y w h b out go Leak slope local ai.onnx ai.onnx.ml value axis __proto__ constructor'),
+  'a\0b',
+];
 const operatorNames = [...operators.keys()];
 
 /** Every message in one, itself included. */
@@ -92,7 +115,10 @@ function messagesIn(message) {
 function oddField(random, field, messages) {
   if (field.message) {
     const other = random.pick(messages.filter(({ desc }) => desc === field.message));
-    return reflect(field.message, other && random.chance(0.8) ? clone(field.message, other.message) : create(field.message));
+    return reflect(
+      field.message,
+      other && random.chance(0.8) ? clone(field.message, other.message) : create(field.message),
+    );
   }
   if (field.enum) return random.pick(field.enum.values).number;
   const integer = random.pick(oddIntegers);
@@ -115,7 +141,8 @@ function spoiledMessages(random, bytes) {
   for (let left = random.pick([1, 1, 2, 3]); left > 0; left--) {
     const messages = messagesIn(reflect(ModelProtoSchema, proto));
     const message = random.pick(messages);
-    const field = random.pick(message.fields.filter((each) => message.isSet(each) || random.chance(0.15))) ?? message.fields[0];
+    const field =
+      random.pick(message.fields.filter((each) => message.isSet(each) || random.chance(0.15))) ?? message.fields[0];
     const value = oddField(random, field, messages);
     if (random.chance(0.2)) message.clear(field);
     else if (field.fieldKind !== 'list') message.set(field, value);
@@ -144,10 +171,14 @@ const attributeFields = {
 /** A model of one ill-fitting node. Its first input is the function's, and the others are weights. */
 function ofOneNode(random) {
   const { op, opset, inputs, attrs, outputs } = illFitting(random);
-  const { domain, since, attributes } = operators.get(op).findLast((version) => version.since <= opset && !version.deprecated);
+  const { domain, since, attributes } = operators
+    .get(op)
+    .findLast((version) => version.since <= opset && !version.deprecated);
   const attribute = Object.entries(attrs).flatMap(([name, value]) => {
     const { kind } = attributes[name];
-    return value === undefined ? [] : { name, type: AttributeType[kind.toUpperCase()], ...attributeFields[kind](value) };
+    return value === undefined
+      ? []
+      : { name, type: AttributeType[kind.toUpperCase()], ...attributeFields[kind](value) };
   });
   const names = inputs.map((input, position) => (!input ? '' : position > 0 ? `w${position}` : 'x'));
   const results = Array.from({ length: outputs }, (_, position) => (position > 0 ? `y${position}` : 'y'));
@@ -156,7 +187,9 @@ function ofOneNode(random) {
     opset: domain ? 21 : Math.max(random.pick([since, Math.min(opset, 21)]), 7),
     opsets: domain ? { [domain]: since } : {},
     inputs: { x: [onnxTypeNumbers[x.dtype], ...x.shape.map((size) => (random.chance(0.3) ? null : size))] },
-    weights: Object.fromEntries(inputs.flatMap((input, position) => (input && position > 0 ? [[names[position], asWeight(input)]] : []))),
+    weights: Object.fromEntries(
+      inputs.flatMap((input, position) => (input && position > 0 ? [[names[position], asWeight(input)]] : [])),
+    ),
     nodes: [node(domain ? `${domain}.${op}` : op, names, results, {}, { attribute })],
     outputs: Object.fromEntries(results.map((name) => [name, null])),
   });
@@ -176,7 +209,10 @@ export function modelCase(random) {
     [calling],
     [calling],
     [tape('tape', ['x']), calling, gradient('tape', ['y'], ['x'])],
-    [{ type: 'function.describe', name: 'f', values: true }, { type: 'function.export', name: 'f' }],
+    [
+      { type: 'function.describe', name: 'f', values: true },
+      { type: 'function.export', name: 'f' },
+    ],
     [{ type: 'function.cut', from: 'f', name: 'part', outputs: ['y'] }, call('part', ['x'])],
   ]);
   const importing = importModel('f', bytes, random.chance(0.2) ? { variables: 'f/' } : {});

@@ -10,7 +10,9 @@ import { words } from './random.js';
 import { countOf, filled, specimenFrom, specimens } from './specimens.js';
 
 const { FUZZ_ONNX_CASES: caseFolder, FUZZ_OPERATORS: chosen } = process.env;
-const fromOnnx = caseFolder ? readdirSync(caseFolder).flatMap((name) => specimenFrom(join(caseFolder, name)) ?? []) : [];
+const fromOnnx = caseFolder
+  ? readdirSync(caseFolder).flatMap((name) => specimenFrom(join(caseFolder, name)) ?? [])
+  : [];
 const starts = [...specimens, ...fromOnnx].filter(({ op }) => !chosen || chosen.split(',').includes(op));
 /** An operator is chosen more often for having more to get wrong. */
 const weighted = starts.flatMap((start) => {
@@ -19,7 +21,17 @@ const weighted = starts.flatMap((start) => {
 });
 
 const small = [0, 0, 1, -1, -1, 2, -2, 3, 4, 5, -5, 7, 33, 100, -100];
-const large = [2n ** 31n - 1n, 2n ** 31n, -(2n ** 31n), 2n ** 32n, 2n ** 32n + 1n, 2n ** 40n, 2n ** 62n, 2n ** 63n - 1n, -(2n ** 63n)];
+const large = [
+  2n ** 31n - 1n,
+  2n ** 31n,
+  -(2n ** 31n),
+  2n ** 32n,
+  2n ** 32n + 1n,
+  2n ** 40n,
+  2n ** 62n,
+  2n ** 63n - 1n,
+  -(2n ** 63n),
+];
 const oddFloats = [0, -1, 0.5, 1, 2, -7.5, 100, 1e-30, 3e9, -3e9, 1e30, -1e30, 'NaN', 'Infinity', '-Infinity'];
 const choices = {
   activations: 'Relu Tanh Sigmoid Affine LeakyRelu ThresholdedRelu ScaledTanh HardSigmoid Elu Softsign Softplus',
@@ -70,22 +82,34 @@ function withShape(input, shape) {
   // An empty tensor may have any other sizes, at no cost.
   if (countOf(shape) > 4096) return input;
   const { data } = input.data?.length > 0 ? input : filled(input.dtype, [3]);
-  return tensor(input.dtype, Array.from({ length: countOf(shape) }, (_, at) => data[at % data.length]), shape);
+  return tensor(
+    input.dtype,
+    Array.from({ length: countOf(shape) }, (_, at) => data[at % data.length]),
+    shape,
+  );
 }
 
 const oddSize = (random) => random.pick([0, 0, 0, 1, 1, 2, 3, 4, 5, 9, 64]);
-const reshaped = (random, input) => withShape(input, altered(random, input.shape, () => oddSize(random)));
+const reshaped = (random, input) =>
+  withShape(
+    input,
+    altered(random, input.shape, () => oddSize(random)),
+  );
 
 function oddAttribute(random, name, kind, old) {
   const item = {
     int: () => (dtypeAttributes.has(name) ? random.integer(0, 13) : oddInteger(random)),
     float: () => oddValue(random, 'float32'),
-    string: () => (choices[name] && random.chance(0.9) ? random.pick(words(choices[name])) : oddValue(random, 'string')),
-    tensor: () => reshaped(random, old?.shape ? old : filled(random.pick(['float32', 'float64', 'int64', 'string']), [3])),
+    string: () =>
+      choices[name] && random.chance(0.9) ? random.pick(words(choices[name])) : oddValue(random, 'string'),
+    tensor: () =>
+      reshaped(random, old?.shape ? old : filled(random.pick(['float32', 'float64', 'int64', 'string']), [3])),
     graph: () => random.pick(['branch', 'step', 'row']),
   };
   const scalar = item[kind.replace(/s$/, '')];
-  return kind.endsWith('s') ? altered(random, old ?? new Array(random.pick([1, 2, 2, 4])).fill(scalar()), scalar) : scalar?.();
+  return kind.endsWith('s')
+    ? altered(random, old ?? new Array(random.pick([1, 2, 2, 4])).fill(scalar()), scalar)
+    : scalar?.();
 }
 
 function changeInput({ inputs }, random, change) {
@@ -99,18 +123,33 @@ const mutations = {
   values: (use, random) =>
     changeInput(use, random, ({ dtype, shape, data }) => {
       const [at, value] = [random.integer(-1, data.length - 1), oddValue(random, dtype)];
-      return tensor(dtype, data.map((old, position) => (at < 0 || at === position ? value : old)), shape);
+      return tensor(
+        dtype,
+        data.map((old, position) => (at < 0 || at === position ? value : old)),
+        shape,
+      );
     }),
   /** The inputs still agree with each other. */
   sizeEverywhere(use, random) {
     const [old, size] = [random.pick(use.inputs.flatMap((input) => input?.shape ?? [])), oddSize(random)];
-    const resized = (input) => withShape(input, input.shape.map((each) => (each === old ? size : each)));
+    const resized = (input) =>
+      withShape(
+        input,
+        input.shape.map((each) => (each === old ? size : each)),
+      );
     use.inputs = use.inputs.map((input) => input && resized(input));
   },
   rankEverywhere(use, random) {
-    const change = random.pick([(shape) => shape.slice(1), (shape) => shape.slice(0, -1), (shape) => [1, ...shape], () => []]);
+    const change = random.pick([
+      (shape) => shape.slice(1),
+      (shape) => shape.slice(0, -1),
+      (shape) => [1, ...shape],
+      () => [],
+    ]);
     const rank = use.inputs[0]?.shape.length;
-    use.inputs = use.inputs.map((input) => (input && input.shape.length === rank ? withShape(input, change(input.shape)) : input));
+    use.inputs = use.inputs.map((input) =>
+      input && input.shape.length === rank ? withShape(input, change(input.shape)) : input,
+    );
   },
   attribute({ attrs }, random, { attributes }) {
     const name = random.pick(Object.keys(random.chance(0.4) ? attrs : attributes));
@@ -126,9 +165,12 @@ const mutations = {
   },
   operands(use, random, { inputs, outputs, types }) {
     const at = random.integer(0, inputs.length - 1);
-    if (!inputs[at]?.optional) return void (use.outputs = random.integer(1, outputs.length + (outputs[0].variadic ? 2 : 0)));
+    if (!inputs[at]?.optional)
+      return void (use.outputs = random.integer(1, outputs.length + (outputs[0].variadic ? 2 : 0)));
     const sibling = use.inputs.find((input, position) => input && inputs[position]?.type === inputs[at].type);
-    const shape = random.chance(0.5) ? (random.pick(use.inputs)?.shape ?? []) : random.list(0, 2, () => oddSize(random));
+    const shape = random.chance(0.5)
+      ? (random.pick(use.inputs)?.shape ?? [])
+      : random.list(0, 2, () => oddSize(random));
     const added = use.inputs[at] ? null : filled(sibling?.dtype ?? types[inputs[at].type][0], shape);
     use.inputs = Array.from(Object.assign(use.inputs, { [at]: added }), (input) => input ?? null);
   },
@@ -155,7 +197,10 @@ export function illFitting(random, most = 3) {
   return use;
 }
 
-const [matrix, row] = [['float32', 2, 3], ['float32', 3]];
+const [matrix, row] = [
+  ['float32', 2, 3],
+  ['float32', 3],
+];
 const bodies = {
   branch: traced('branch', { x: matrix }, [op('Neg', ['x'], ['y'])], 'y'),
   step: traced('step', { i: ['int64'], go: ['bool'], x: matrix }, [op('Neg', ['x'], ['y'])], ['go', 'y', 'x']),
@@ -182,7 +227,11 @@ export function commandsFor({ op: name, opset, inputs, attrs, outputs }, mode = 
   const ports = Object.fromEntries(open.map((input) => [input.name, [input.dtype, ...sizesOf(input)]]));
   const operands = inputs.map((input, position) => (names[position] in ports ? names[position] : input));
   const calling = call('f', Object.keys(ports), { outputs: results });
-  return [...needed, ...traced('f', ports, [run(operands)], results), ...(floats.length > 0 ? taped(calling) : [...puts, calling])];
+  return [
+    ...needed,
+    ...traced('f', ports, [run(operands)], results),
+    ...(floats.length > 0 ? taped(calling) : [...puts, calling]),
+  ];
 }
 
 const modes = words('eager eager eager eager eager eager taped taped folded traced open symbolic');

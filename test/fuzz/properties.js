@@ -7,7 +7,13 @@ import { requestCase } from './requests.js';
 import { sequenceCase } from './sequences.js';
 import { Fault, startTarget } from './target.js';
 
-const generators = { requests: requestCase, frames: frameCase, models: modelCase, sequences: sequenceCase, operators: operatorCase };
+const generators = {
+  requests: requestCase,
+  frames: frameCase,
+  models: modelCase,
+  sequences: sequenceCase,
+  operators: operatorCase,
+};
 const { FUZZ_KINDS, FUZZ_CASES, FUZZ_FAILURES = 3 } = process.env;
 const shrinkingAttempts = Number(process.env.FUZZ_SHRINK ?? 40);
 
@@ -23,7 +29,11 @@ function* shorter(steps) {
   }
 }
 
-const faultOf = (target, steps) => target.attempt(steps).then(() => undefined, (fault) => fault);
+const faultOf = (target, steps) =>
+  target.attempt(steps).then(
+    () => undefined,
+    (fault) => fault,
+  );
 
 async function shrink(target, steps, fault) {
   const headline = (error) => error?.message.split('\n')[0];
@@ -60,7 +70,8 @@ export async function checkProperties(t, { counts, firstSeed = 1, nodeFlags }) {
         }
       }
       t.comment(`${seed - first} cases: ${JSON.stringify(tally)}`);
-      if (count >= 50) t.ok(tally.accepted > 0 && tally.INVALID_ARGUMENT > 0, 'some input is accepted, and some refused');
+      if (count >= 50)
+        t.ok(tally.accepted > 0 && tally.INVALID_ARGUMENT > 0, 'some input is accepted, and some refused');
       t.strictSame(...(await target.visitBystander()), 'the bystander has lost nothing');
     });
   }

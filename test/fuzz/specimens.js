@@ -34,7 +34,11 @@ const use = (inputs, attrs = {}, outputs = 1) => ({ inputs, attrs, outputs });
 const [matrix, cube, image, kernel] = [sized(2, 3), sized(2, 3, 4), sized(1, 2, 5, 4), sized(2, 2, 3, 3)];
 const [heads, past, rois] = [sized(2, 2, 3, 4), sized(2, 2, 5, 4), tensor('float32', [0, 0, 2, 3], [1, 4])];
 const window = { kernel_shape: [3, 3], strides: [1, 2], pads: [1, 0, 1, 0], dilations: [1, 1] };
-const pools = [use([image], window), use([cube], { kernel_shape: [2] }), use([[1, 2, 3, 3, 4]], { kernel_shape: [2, 2, 2] })];
+const pools = [
+  use([image], window),
+  use([cube], { kernel_shape: [2] }),
+  use([[1, 2, 3, 3, 4]], { kernel_shape: [2, 2, 2] }),
+];
 const convolutions = [
   use([image, kernel, [2]], window),
   use([image, [2, 1, 2, 2]], { group: 2 }),
@@ -57,11 +61,20 @@ const tree = {
   nodes_truenodeids: [1, 0, 0],
   nodes_falsenodeids: [2, 0, 0],
 };
-const leaves = (of) => ({ [`${of}_treeids`]: [0, 0], [`${of}_nodeids`]: [1, 2], [`${of}_ids`]: [0, 1], [`${of}_weights`]: [1, 2] });
+const leaves = (of) => ({
+  [`${of}_treeids`]: [0, 0],
+  [`${of}_nodeids`]: [1, 2],
+  [`${of}_ids`]: [0, 1],
+  [`${of}_weights`]: [1, 2],
+});
 const six = [1, 2, 3, 4, 5, 6];
 const machine = { kernel_type: 'RBF', kernel_params: [1, 0, 3], support_vectors: six, coefficients: [1, -1], rho: [0] };
 const grams = { mode: 'TFIDF', min_gram_length: 1, max_gram_length: 2, max_skip_count: 1, ngram_counts: [0, 2] };
-const quantized = (x) => [use([x, [], bytes()]), use([x, [3], bytes(3)]), use([x, [2, 3, 2]], { axis: 2, block_size: 2 })];
+const quantized = (x) => [
+  use([x, [], bytes()]),
+  use([x, [3], bytes(3)]),
+  use([x, [2, 3, 2]], { axis: 2, block_size: 2 }),
+];
 const each = (ops, uses) => Object.fromEntries(ops.map((op) => [op, uses]));
 
 const listed = {
@@ -74,7 +87,10 @@ const listed = {
   DequantizeLinear: quantized(bytes(...cube)),
   QuantizeLinear: quantized(cube),
   ...each(['Max', 'Mean', 'Min', 'Sum'], use([matrix, [3], [2, 1]])),
-  ...each(['NegativeLogLikelihoodLoss', 'SoftmaxCrossEntropyLoss'], [use([cube, indices(2, 4), [3]]), use([matrix, ints(0, 2)])]),
+  ...each(
+    ['NegativeLogLikelihoodLoss', 'SoftmaxCrossEntropyLoss'],
+    [use([cube, indices(2, 4), [3]]), use([matrix, ints(0, 2)])],
+  ),
   ...each(['RandomNormal', 'RandomUniform'], use([], { shape: matrix })),
   ...each(['Scatter', 'ScatterElements'], use([matrix, indices(1, 3), [1, 3]])),
   AffineGrid: [use([[2, 2, 3], ints(2, 1, 3, 4)]), use([[1, 3, 4], ints(1, 1, 2, 3, 4)])],
@@ -114,7 +130,13 @@ const listed = {
   GatherElements: use([matrix, indices(2, 2)], { axis: 1 }),
   GatherND: [use([cube, indices(3, 2)]), use([cube, indices(2, 1)], { batch_dims: 1 })],
   Gemm: use([matrix, [3, 4], [4]]),
-  GridSample: [use([image, [1, 3, 3, 2]]), use([[1, 2, 2, 4, 4], [1, 2, 2, 1, 3]])],
+  GridSample: [
+    use([image, [1, 3, 3, 2]]),
+    use([
+      [1, 2, 2, 4, 4],
+      [1, 2, 2, 1, 3],
+    ]),
+  ],
   GroupNormalization: use([[2, 4, 3], [4], [4]], { num_groups: 2 }),
   GRU: recurrent(3, 2),
   Imputer: use([matrix], { imputed_value_floats: [1, 2, 3], replaced_value_float: 0.125 }),
@@ -141,7 +163,10 @@ const listed = {
   Normalizer: use([matrix], { norm: 'L1' }),
   OneHot: use([ints(0, 2), int(3), [2]]),
   OneHotEncoder: use([ints(1, 2)], { cats_int64s: [1, 2] }),
-  Pad: [use([matrix, ints(1, 0, 0, 1), []]), ...['reflect', 'edge', 'wrap'].map((mode) => use([cube, ints(1, 2), null, ints(1)], { mode }))],
+  Pad: [
+    use([matrix, ints(1, 0, 0, 1), []]),
+    ...['reflect', 'edge', 'wrap'].map((mode) => use([cube, ints(1, 2), null, ints(1)], { mode })),
+  ],
   QLinearConv: use([bytes(...image), [], bytes(), bytes(...kernel), [2], bytes(2), [], bytes(), [2]], window),
   QLinearMatMul: use([bytes(2, 3), [], bytes(), bytes(3, 4), [], bytes(), [], bytes()]),
   Range: [use([int(0), int(5), int(2)]), use([float(1), float(2), float(0.25)])],
@@ -172,7 +197,12 @@ const listed = {
   ],
   SVMRegressor: use([matrix], { ...machine, n_supports: 2 }),
   TensorScatter: use([past, heads, ints(0, 2)]),
-  TfIdfVectorizer: use([indices(2, 3)], { ...grams, ngram_indexes: [0, 1, 2], pool_int64s: [1, 2, 1, 1], weights: [1, 2, 3] }),
+  TfIdfVectorizer: use([indices(2, 3)], {
+    ...grams,
+    ngram_indexes: [0, 1, 2],
+    pool_int64s: [1, 2, 1, 1],
+    weights: [1, 2, 3],
+  }),
   Tile: use([matrix, ints(2, 1)]),
   TopK: use([cube, ints(2)], {}, 2),
   Transpose: use([cube], { perm: [2, 0, 1] }),
@@ -203,7 +233,10 @@ function specimensOf(op, versions) {
   const tensorAt = (input, position) => {
     if (!Array.isArray(input)) return input ?? null;
     const dtypes = working[parameterAt(signature.inputs, position).type];
-    return filled(plainest.find((dtype) => dtypes.includes(dtype)), input);
+    return filled(
+      plainest.find((dtype) => dtypes.includes(dtype)),
+      input,
+    );
   };
   const uses = listed[op] ?? use(new Array(requiredCount(signature.inputs)).fill(matrix));
   return [uses].flat().map((given) => ({ op, opset, ...given, inputs: given.inputs.map(tensorAt) }));
@@ -215,7 +248,8 @@ export const specimens = [...operators].flatMap(([op, versions]) => specimensOf(
 export function specimenFrom(folder) {
   const { skipped, op, opset, attrs, dataSets } = readCase(folder);
   if (skipped || !operators.has(op) || dataSets[0].inputs.some((input) => input?.data.length > 512)) return undefined;
-  const plain = (value) => JSON.parse(JSON.stringify(value, (_, item) => (typeof item === 'bigint' ? Number(item) : item)));
+  const plain = (value) =>
+    JSON.parse(JSON.stringify(value, (_, item) => (typeof item === 'bigint' ? Number(item) : item)));
   const [{ inputs, outputs }] = dataSets;
   return plain({
     op,

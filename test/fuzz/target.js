@@ -56,12 +56,19 @@ function checkResponse(path, status, bytes) {
     return `/v2 ${status}`;
   }
   const code = checkError(error);
-  if (![httpStatuses[error.code], 408, 431].includes(status)) throw new Fault(`${code} came with the status ${status}.`);
+  if (![httpStatuses[error.code], 408, 431].includes(status))
+    throw new Fault(`${code} came with the status ${status}.`);
   return code;
 }
 
 export async function startTarget(t, nodeFlags) {
-  const flags = [...limits, '--op-timeout', process.env.FUZZ_OP_TIMEOUT ?? '5', '--data-dir', join(scratchFolder(), 'data')];
+  const flags = [
+    ...limits,
+    '--op-timeout',
+    process.env.FUZZ_OP_TIMEOUT ?? '5',
+    '--data-dir',
+    join(scratchFolder(), 'data'),
+  ];
   const server = callerOf(t, await startServer(flags, { nodeFlags }));
   t.teardown(() => server.stop());
   const bystander = await server.session({ isolation: 'dedicated' });
@@ -71,7 +78,9 @@ export async function startTarget(t, nodeFlags) {
   async function request({ method = 'POST', path, headers, body }, signal) {
     const response = await send(server.url + path, { method, headers, body: encoded(body), signal });
     if (response.status === 201) await server.call('DELETE', response.headers.get('location'));
-    return [method === 'HEAD' && response.status !== 500 ? 'head' : checkResponse(path, response.status, response.bytes)];
+    return [
+      method === 'HEAD' && response.status !== 500 ? 'head' : checkResponse(path, response.status, response.bytes),
+    ];
   }
 
   /** A request that is cut short may go unanswered, but whatever does come back must be in order. */
@@ -82,7 +91,10 @@ export async function startTarget(t, nodeFlags) {
     socket.end(bufferOf(raw));
     await new Promise((resolve) => socket.on('close', resolve));
     signal.throwIfAborted();
-    const responses = Buffer.concat(chunks).toString('latin1').split(/(?=HTTP\/1\.1 \d{3} )/).filter(Boolean);
+    const responses = Buffer.concat(chunks)
+      .toString('latin1')
+      .split(/(?=HTTP\/1\.1 \d{3} )/)
+      .filter(Boolean);
     if (responses.length === 0) return ['unanswered'];
     return responses.map((response) => {
       const body = /\r\n\r\n[^{]*(\{.*\})/s.exec(response)?.[1] ?? response;
@@ -95,7 +107,10 @@ export async function startTarget(t, nodeFlags) {
     const socket = new WebSocket(`${server.url}/v1/sessions/${id}/stream`);
     const frames = [];
     try {
-      const [[{ socket: beneath }]] = await Promise.all([once(socket, 'upgrade', { signal }), once(socket, 'open', { signal })]);
+      const [[{ socket: beneath }]] = await Promise.all([
+        once(socket, 'upgrade', { signal }),
+        once(socket, 'open', { signal }),
+      ]);
       const ending = new Promise((resolve, reject) => {
         signal.addEventListener('abort', () => reject(signal.reason));
         socket.on('close', resolve).on('error', () => undefined);
@@ -106,7 +121,8 @@ export async function startTarget(t, nodeFlags) {
       });
       for (const message of messages) {
         if (message.fragments) {
-          for (const [at, part] of message.fragments.entries()) socket.send(bufferOf(part), { fin: at === message.fragments.length - 1 });
+          for (const [at, part] of message.fragments.entries())
+            socket.send(bufferOf(part), { fin: at === message.fragments.length - 1 });
         } else socket.send(encoded(message.text), { binary: false });
       }
       if (wire) beneath.end(bufferOf(wire));
@@ -123,10 +139,15 @@ export async function startTarget(t, nodeFlags) {
 
   function checkLogs() {
     // RE2 prints why it refuses a pattern.
-    const isBug = ({ level, msg, cause, text }) => level >= 50 || (msg === 'engine output' && !/re2\.cc|absl::/.test(text)) || (msg === 'engine died' && !isTimeout(cause));
+    const isBug = ({ level, msg, cause, text }) =>
+      level >= 50 ||
+      (msg === 'engine output' && !/re2\.cc|absl::/.test(text)) ||
+      (msg === 'engine died' && !isTimeout(cause));
     const bugs = server.logs.splice(0).filter(isBug);
     if (bugs.length === 0) return undefined;
-    return bugs.map(({ msg, err, text, cause }) => `${msg}: ${(err?.stack ?? text ?? cause ?? '').slice(0, 600)}`).join('\n');
+    return bugs
+      .map(({ msg, err, text, cause }) => `${msg}: ${(err?.stack ?? text ?? cause ?? '').slice(0, 600)}`)
+      .join('\n');
   }
 
   return {
@@ -148,7 +169,11 @@ export async function startTarget(t, nodeFlags) {
           else if (!step.options) outcomes.push(...(await stream(step, session.id, signal)));
         }
       } catch (error) {
-        fault = signal.aborted ? 'There was no answer.' : error instanceof Fault ? error.message : `The connection failed: ${error.message}`;
+        fault = signal.aborted
+          ? 'There was no answer.'
+          : error instanceof Fault
+            ? error.message
+            : `The connection failed: ${error.message}`;
       }
       clearTimeout(timer);
       await session?.close().catch(() => undefined);

@@ -61,7 +61,7 @@ function pool(inferred: Dimensions, [image]: Shapes, attributes: PoolAttributes)
     const [before = 0, after = 0] = [given[axis], given[kernel_shape.length + axis]];
     const padded = padsItself(auto_pad) ? (Math.ceil(size / stride) - 1) * stride + kernel : before + size + after;
     const steps = (padded - (kernel - 1) * Number(dilations?.[axis] ?? 1) - 1) / stride;
-    if (steps < 0) return freshSymbol();
+    if (steps < 0) return steps <= -1 ? 0 : freshSymbol();
     if (!ceil_mode) return Math.floor(steps) + 1;
     return Math.ceil(steps) + (Math.ceil(steps) * stride < before + size ? 1 : 0);
   });

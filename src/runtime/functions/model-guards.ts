@@ -30,12 +30,12 @@ function nodesOf(proto: ModelProto, isWanted: (node: NodeProto) => boolean): (Gu
   const walk = (graph: GraphProto): (GuardedNode & { name: string })[] => {
     const operandOf = operandsIn(graph, graph === proto.graph);
     return graph.node.flatMap((given) => {
-      const { name, opType: op, domain, input: inputs, output: outputs } = given;
+      const { name, opType: op, domain, input: inputs } = given;
       const opset = opsets.get(domain) ?? 0;
       const signature = operators.get(op)?.findLast((version) => version.domain === domain && version.since <= opset);
       const inner = subgraphsOf(given).flatMap(walk);
       if (!signature || !isWanted(given) || !fits(given, signature)) return inner;
-      const node = { op, opset, inputs, outputs, attributes: attributesFromProto(given) };
+      const node = { op, attributes: attributesFromProto(given) };
       return [{ name, node, operands: inputs.map(operandOf) }, ...inner];
     });
   };

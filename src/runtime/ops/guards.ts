@@ -6,12 +6,13 @@ import { elementsOf } from '../../protocol/values.js';
 import type { Node } from './graph.js';
 import { reductions } from './traits.js';
 
+export type Use = Pick<Node, 'op' | 'attributes'>;
 type Inputs = readonly (HostTensor | undefined)[];
 
 /** Returns what is wrong, if anything. */
 type Guard<Input = Pick<HostTensor, 'shape'>> = (
   inputs: readonly [Input, ...(Input | undefined)[]],
-  node: Node,
+  node: Use,
 ) => string | false | undefined;
 
 const negativeSize: Guard = (_, { attributes }) =>
@@ -59,9 +60,10 @@ const floatResult: Guard = (_, { attributes: { output_datatype = 1 } }) =>
 const mostSamples = 1024;
 
 const shapeGuards: Readonly<Record<string, Guard>> = {
-  Attention([{ shape }], { attributes }) {
+  Attention([{ shape }, key], { attributes }) {
     const { q_num_heads, kv_num_heads, qk_matmul_output_mode = 0 } = attributes;
     if (![0, 1, 2, 3].includes(qk_matmul_output_mode as number)) return '"qk_matmul_output_mode" must be 0 to 3.';
+    if (shape.length === 4 && (shape[1] === 0 || key!.shape[1] === 0)) return 'Q and K need at least one head.';
     return (
       shape.length === 3 &&
       !(q_num_heads && kv_num_heads) &&
@@ -162,7 +164,7 @@ export function guard(node: Node, inputs: Inputs): void {
 }
 
 /** A trace asks this too, so a guard reads no values where a shape will do. */
-export function guardOperator(node: Node, inputs: Inputs): void {
+export function guardOperator(node: Use, inputs: Inputs): void {
   for (const name of countAttributes) {
     const count = node.attributes[name] as number | undefined;
     if (count !== undefined && !(count >= 0 && count < 2 ** 31))

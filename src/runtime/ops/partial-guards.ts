@@ -3,8 +3,7 @@ import { deserialize, serialize } from 'node:v8';
 import { labelled } from '../../protocol/errors.js';
 import type { Dimension } from '../../protocol/ports.js';
 import type { HostTensor } from '../../protocol/tensor.js';
-import type { Node } from './graph.js';
-import { guardOperator } from './guards.js';
+import { guardOperator, type Use } from './guards.js';
 
 export interface Known {
   readonly constant?: HostTensor | undefined;
@@ -12,7 +11,7 @@ export interface Known {
 }
 
 export interface GuardedNode {
-  readonly node: Node;
+  readonly node: Use;
   /** `input` is the position of the function's input that an operand is. A skipped operand is undefined. */
   readonly operands: readonly ((Known & { readonly input?: number }) | undefined)[];
 }
@@ -42,7 +41,7 @@ function standIn({ constant, dimensions }: Known): HostTensor {
 }
 
 /** The guards stop at the first thing that they read and that is unknown. */
-export function guardAsFarAsKnown(node: Node, operands: readonly (Known | undefined)[]): void {
+export function guardAsFarAsKnown(node: Use, operands: readonly (Known | undefined)[]): void {
   try {
     guardOperator(
       node,

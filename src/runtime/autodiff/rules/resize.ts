@@ -121,7 +121,7 @@ function stretchesOf({
   optional: [, roi, scales, sizes],
   attributes,
 }: Backward<ResizeAttributes>): Stretch[] {
-  const axes = attributes.axes?.map((axis) => x.axis(axis)) ?? range(x.rank);
+  const axes = attributes.axes?.length ? attributes.axes.map((axis) => x.axis(axis)) : range(x.rank);
   const crops = attributes.coordinate_transformation_mode === 'tf_crop_and_resize' && roi?.size;
   const region = (position: number) =>
     crops ? [0, roi.values[position]!, 1, roi.values[axes.length + position]!] : null;
