@@ -93,11 +93,14 @@ export class Stream {
     const { seq, ack, commands } = isEnvelope
       ? validate(envelope, message, 'The message')
       : { commands: Array.isArray(message) ? message : [message] };
-    if (!resumption) {
-      if ((seq ?? ack) != null) throw invalid('"seq" and "ack" need a stream with a name: ?stream=NAME.');
-      return { commands: commands ?? [] };
+    try {
+      if (!resumption && (seq ?? ack) != null) throw invalid('"seq" and "ack" need a stream with a name: ?stream=NAME.');
+      if (ack != null) resumption!.acknowledge(ack);
+    } catch (error) {
+      this.#refuse({ commands: commands ?? [] }, error as EagerError);
+      return { commands: [] };
     }
-    if (ack != null) resumption.acknowledge(ack);
+    if (!resumption) return { commands: commands ?? [] };
     const admitted = resumption.admit(commands ?? [], seq ?? undefined);
     if (admitted.lost?.length) this.#write(new StreamMessage(admitted.lost));
     return admitted;

@@ -4,8 +4,8 @@ import { connect } from 'eagerd/client';
 import { faultyProxy } from '../faulty-proxy.js';
 import { randomSource } from '../gradient-check.js';
 
-/** Returns how many connections were cut. */
-export async function workThroughCuts(t, port, { seed, rounds, token }) {
+/** Returns how many connections were cut. Once the session is open, new connections go to `streamPort`. */
+export async function workThroughCuts(t, port, { seed, rounds, token, streamPort = port }) {
   const [cutting, choosing] = [randomSource(seed).next, randomSource(seed + 1000).next];
   const proxy = await faultyProxy(t, port);
   const largest = 100_000;
@@ -18,6 +18,7 @@ export async function workThroughCuts(t, port, { seed, rounds, token }) {
   };
 
   const session = await connect(proxy.url, { token });
+  proxy.port = streamPort;
   const total = session.variable(0);
   const sums = session.variable(new Float32Array(largest));
   const queue = session.queue({ capacity: 10_000 });
