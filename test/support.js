@@ -164,8 +164,6 @@ export function binaryFrame(message, payload) {
 
 export async function openStream(t, url, options, protocols) {
   const socket = new WebSocket(url, protocols, options);
-  await once(socket, 'open');
-  t.teardown(() => socket.terminate());
   const replies = [];
   socket.on('message', (frame, isBinary) => {
     const end = isBinary ? 4 + frame.readUInt32LE() : frame.length;
@@ -174,6 +172,8 @@ export async function openStream(t, url, options, protocols) {
       replies.push(Object.defineProperty(reply, 'payload', { value: payload }));
     }
   });
+  await once(socket, 'open');
+  t.teardown(() => socket.terminate());
   return {
     socket,
     replies,

@@ -47,6 +47,7 @@ export function mountForwarding(app: FastifyInstance): void {
       void tunnel.ended.then(() => tunnels.delete(tunnel));
       return request.log.info({ task: peer.name }, 'stream forwarded');
     }
+    if (request.ws) reply.header('connection', 'close');
     const body = new PassThrough().on('close', () => response.destroy());
     response.on('error', (error) => body.destroy(explain(error))).pipe(body);
     void reply.code(response.statusCode!).headers(pick(response.headers, passedBack)).send(body);

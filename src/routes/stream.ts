@@ -18,10 +18,14 @@ import { StreamMessage } from './stream-message.js';
 /** The socket is not read while this much of what came in is unfinished, or of what goes out is unsent. */
 const backlogBytes = 256 * 2 ** 20;
 const repliesPerMessage = 1024;
+/** How long a greeting waits for a caller that answers no ping. */
+const greetingMilliseconds = 500;
 const [goingAway, replaced] = [1001, 4000];
 
 export class Stream {
   #socket: WebSocket | undefined;
+  /** Until it is, replies are only kept, and the greeting brings them. */
+  #isGreeted = false;
   #replies: StreamReply[] = [];
   #lastList: CommandList | undefined;
   #unfinishedBytes = 0;
@@ -42,6 +46,7 @@ export class Stream {
     if (old?.bufferedAmount) old.terminate();
     else old?.close(replaced, 'STREAM_REPLACED');
     this.#socket = socket;
+    this.#isGreeted = false;
 
     const letGo = this.session.hold((reason) => {
       // The commands that closing cancelled are answered first.
@@ -58,8 +63,20 @@ export class Stream {
     });
     socket.binaryType = 'fragments';
     // The `lastSeq` that a new socket was told must stay true, so nothing more is taken from the old one.
-    socket.on('message', (message: Buffer | Buffer[]) => this.#socket === socket && this.#receive(message));
-    for (const message of resumption?.greeting ?? []) this.#write(message);
+    socket.on('message', (message: Buffer | Buffer[]) => {
+      this.#greet(socket);
+      if (this.#socket === socket) this.#receive(message);
+    });
+    if (!resumption || resumption.isNumbered) return this.#greet(socket);
+    // A message that comes with the handshake is missed by `await once(socket, 'open'); socket.on('message', …)`.
+    socket.once('pong', () => this.#greet(socket)).ping();
+    setTimeout(() => this.#greet(socket), greetingMilliseconds).unref();
+  }
+
+  #greet(socket: WebSocket): void {
+    if (this.#isGreeted || this.#socket !== socket) return;
+    this.#isGreeted = true;
+    for (const message of this.resumption?.greeting ?? []) this.#write(message);
     this.#regulate();
   }
 
@@ -209,7 +226,7 @@ export class Stream {
 
   #write(message: StreamMessage): void {
     const socket = this.#socket;
-    if (socket && socket.readyState === socket.OPEN) message.writeTo(socket, this.#regulate);
+    if (socket && this.#isGreeted && socket.readyState === socket.OPEN) message.writeTo(socket, this.#regulate);
   }
 
   /** Back-pressure: a caller that is ahead of its executor, or behind on its replies, is no longer read. */

@@ -33,6 +33,8 @@ export function sendError(thrown: unknown, request: FastifyRequest, reply: Fasti
   if (error.retryable && ['RESOURCE_EXHAUSTED', 'UNAVAILABLE'].includes(error.code)) reply.header('retry-after', 1);
   // Fastify would hang up on a body that is too large, and a proxy that is still sending it would take the server for dead.
   if (error.code === 'RESOURCE_EXHAUSTED') reply.removeHeader('connection');
+  // The socket of an upgrade that is refused is ended, so the caller must not keep it for its next request.
+  if (request.ws) reply.header('connection', 'close');
   const body = isInferencePath(request.url)
     ? { error: error.message }
     : { error: error.toBody(results?.length), results };

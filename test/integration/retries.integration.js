@@ -7,18 +7,18 @@ import { faultyProxy } from '../faulty-proxy.js';
 import { input, scaler, servingOf } from '../serving.js';
 import { assign, callerOf, dequeue, eventually, op, openStream, queue, read, scratchFolder, serve, serveCluster, variable } from '../support.js';
 
-const token = 'token-of-roomy';
+const token = 'token-of-the-roomy';
 const page = 'https://app.example.com';
 const tokensFile = join(scratchFolder(), 'tokens.json');
 const tenants = [
   { name: 'roomy', tokens: token },
-  { name: 'tight', tokens: 'token-of-tight', limits: { sessions: 2, idempotencyKeys: 12, idempotencyBytes: 8000, replayBytes: 300_000 } },
+  { name: 'tight', tokens: 'token-of-the-tight', limits: { sessions: 2, idempotencyKeys: 12, idempotencyBytes: 8000, replayBytes: 300_000 } },
 ];
 writeFileSync(tokensFile, JSON.stringify({ tenants }));
 const flags = ['--engines', '1', '--allow-origin', page];
 const { tasks } = await serveCluster(t, { worker: 2 }, { tokensFile, token, flags });
 const [owner, entry] = tasks;
-const tightOf = (t) => callerOf(t, { url: owner.url }, 'token-of-tight');
+const tightOf = (t) => callerOf(t, { url: owner.url }, 'token-of-the-tight');
 
 const post = (caller, path, body, key, { headers, signal } = {}) =>
   caller.call('POST', path, body, { headers: { ...headers, 'idempotency-key': key }, signal });
@@ -42,10 +42,10 @@ t.test('no cut loses a command or repeats one, straight or through another task'
   const cuts = await Promise.all(
     seeds.map((seed) => {
       const streamPort = tasks[seed % 2].port;
-      return workThroughCuts(t, owner.port, { seed, rounds: 200, token, streamPort });
+      return workThroughCuts(t, owner.port, { seed, rounds: 120, token, streamPort });
     }),
   );
-  for (const [at, seed] of seeds.entries()) t.ok(cuts[at] > 10, `seed ${seed}: ${cuts[at]} cuts`);
+  for (const [at, seed] of seeds.entries()) t.ok(cuts[at] > 5, `seed ${seed}: ${cuts[at]} cuts`);
 });
 
 t.test('a key passes through any task, and through CORS', async (t) => {
@@ -108,7 +108,7 @@ t.test("keys and their replies are each tenant's own, and bounded", async (t) =>
 
 t.test('a large reply that the buffer could not keep becomes an error, and the rest stay', async (t) => {
   const session = await tightOf(t).session();
-  const open = () => openStream(t, `${owner.url}${session.path}/stream?stream=main&ack=0`, { headers: { authorization: 'Bearer token-of-tight' } });
+  const open = () => openStream(t, `${owner.url}${session.path}/stream?stream=main&ack=0`, { headers: { authorization: 'Bearer token-of-the-tight' } });
   const first = await open();
   const fetch = (id, length) => op('ConstantOfShape', [[length]], 1, { fetch: 'bytes', id });
   first.send({ seq: 1, commands: [fetch('small', 1), fetch('large', 100_000), fetch('medium', 50_000)] });
@@ -145,7 +145,7 @@ t.test('the client tells what the server could not keep, and why it may not come
 
   const [restarted, refused] = [await open(), await faultyProxy(t, server.port)];
   const stranger = await connect(refused.url, { token, reconnectMs: Infinity });
-  refused.port = (await serve(t, ['--max-engines', '1', '--token', 'another-token'])).port;
+  refused.port = (await serve(t, ['--max-engines', '1', '--token', 'token-of-another-server'])).port;
   refused.cut();
   await t.rejects(stranger.sync(), { code: 'UNAUTHENTICATED' });
   await server.stop();

@@ -1,5 +1,6 @@
 import { once } from 'node:events';
 import t from 'tap';
+import WebSocket from 'ws';
 import { anyServer, assign, dequeue, enqueue, eventually, executor, op, openStream, put, queue, read, variable } from '../support.js';
 
 const server = await anyServer(t);
@@ -31,6 +32,16 @@ t.test('a new socket takes over, and an accepted seq is not run again', async (t
   other.send(add(0, { id: 0 }));
   await other.reply(0);
   t.strictSame(await session.values('count'), [4], 'each name counts for itself');
+});
+
+t.test('a caller that listens only once its socket is open still hears the greeting', async (t) => {
+  const { path } = await server.session();
+  for (let round = 0; round < 10; round++) {
+    const socket = new WebSocket(`${server.url}${path}/stream?stream=main`);
+    await once(socket, 'open');
+    const [message] = await once(socket, 'message', { signal: AbortSignal.timeout(10_000) });
+    t.equal(String(message), '[{"lastSeq":-1}]');
+  }
 });
 
 t.test('one seq may stand for a list', async (t) => {
