@@ -26,7 +26,7 @@ export async function attempt<Reply>(
   timeoutMs: number,
   { headers, ...request }: { method?: string; headers?: Record<string, string>; body?: string | null } = {},
 ): Promise<Reply | Setback> {
-  const authorization = token === undefined ? {} : { authorization: `Bearer ${token}` };
+  const authorization: Record<string, string> = token === undefined ? {} : { authorization: `Bearer ${token}` };
   const noAnswer = (why: string): EagerError => new EagerError('UNAVAILABLE', `No eagerd answered at ${url}: ${why}`);
   const signal = AbortSignal.timeout(Math.ceil(Math.min(timeoutMs, 2 ** 31 - 1)));
   let response, text;

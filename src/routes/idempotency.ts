@@ -1,7 +1,7 @@
 /** With an `Idempotency-Key`, a POST runs once, and its retries get its reply. */
 import { createHash } from 'node:crypto';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import type { FastifyReply, FastifyRequest, RouteShorthandOptions } from 'fastify';
+import type { FastifyReply, FastifyRequest, HookHandlerDoneFunction } from 'fastify';
 import { EagerError, httpStatuses, invalid, quote } from '../protocol/errors.js';
 import { jsonLengthHeader } from '../protocol/inference.js';
 import { abandonedRequestMilliseconds, maximumKeyLength } from '../protocol/limits.js';
@@ -49,17 +49,27 @@ class Run {
   }
 }
 
+interface Hooks {
+  preHandler?(request: Call['request'], reply: FastifyReply, done: HookHandlerDoneFunction): void;
+  onSend?(
+    request: Call['request'],
+    reply: FastifyReply,
+    body: unknown,
+    done: (error: null, body: unknown) => void,
+  ): void;
+}
+
 const keysByTenant = new WeakMap<Tenant, IdempotencyKeys<Run>>();
 const firstRequests = new WeakMap<object, KeyUse<Run>>();
 
 const keysOf = (tenant: Tenant) => getOrInsert(keysByTenant, tenant, () => new IdempotencyKeys<Run>(tenant.limits));
 
-export function idempotencyHooks({ method, isPure = false }: Route): RouteShorthandOptions {
+export function idempotencyHooks({ method, isPure }: Route): Hooks {
   if (method !== 'POST') return {};
   return {
     preHandler(request, reply, done) {
       if (request.headers[keyHeader] === undefined) done();
-      else claim(request, reply, isPure).then((isFirst) => isFirst && request.admission!.inTurn(done), done);
+      else claim(request, reply, isPure ?? false).then((isFirst) => isFirst && request.admission!.inTurn(done), done);
     },
     onSend(request, reply, body, done) {
       const use = firstRequests.get(request);

@@ -111,7 +111,8 @@ export class Stream {
       ? validate(envelope, message, 'The message')
       : { commands: Array.isArray(message) ? message : [message] };
     try {
-      if (!resumption && (seq ?? ack) != null) throw invalid('"seq" and "ack" need a stream with a name: ?stream=NAME.');
+      if (!resumption && (seq ?? ack) != null)
+        throw invalid('"seq" and "ack" need a stream with a name: ?stream=NAME.');
       if (ack != null) resumption!.acknowledge(ack);
     } catch (error) {
       this.#refuse({ commands: commands ?? [] }, error as EagerError);
@@ -123,15 +124,22 @@ export class Stream {
     return admitted;
   }
 
-  /** A caller that waits on ids must hear of each of them. */
+  /**
+   * A caller that waits on ids must hear of each of them. After a refusal that is no fault of its own, the caller of a
+   * named stream hears of every command, so that it can go on to collect its earlier work.
+   */
   #refuse({ commands, places }: Admitted = { commands: [] }, error: EagerError): void {
+    const { resumption } = this;
     const body = error.toBody();
     const ids = commands.map(idOf);
-    if (ids.every((id) => id === undefined)) return this.#send({ error: body, seq: places?.[0]?.seq });
-    for (const [index, id] of ids.entries()) {
-      if (id === undefined) continue;
-      this.resumption?.answering(places?.[index]!.seq, id);
-      this.#send({ id, error: body });
+    const tellsEach = resumption !== undefined && error.retryable && commands.length > 0;
+    if (!tellsEach && ids.every((id) => id === undefined)) return this.#send({ error: body, seq: places?.[0]?.seq });
+    for (const [at, id] of ids.entries()) {
+      const { seq, index = at } = places?.[at] ?? {};
+      if (id !== undefined) {
+        resumption?.answering(seq, id);
+        this.#send({ id, error: body });
+      } else if (tellsEach) this.#send({ ...pushedFailure(commands[at], index, error), seq });
     }
   }
 
@@ -158,7 +166,10 @@ export class Stream {
       payload,
       binary: true,
       needsIds: true,
-      onSettled, onProgress: this.#tell, receivedBytes: byteLength, unsentBytes: this.#unsentBytes,
+      onSettled,
+      onProgress: this.#tell,
+      receivedBytes: byteLength,
+      unsentBytes: this.#unsentBytes,
     });
     this.#unfinishedBytes += byteLength;
   }

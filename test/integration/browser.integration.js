@@ -8,6 +8,7 @@ import { chromium } from 'playwright-core';
 import t from 'tap';
 import { parse } from 'yaml';
 import { installed } from '../../scripts/debian.js';
+import { faultyProxy } from '../faulty-proxy.js';
 import { M, MM, put, serve } from '../support.js';
 
 const browser = await chromium.launch({
@@ -104,6 +105,32 @@ t.test('a page from an allowed origin runs ops with the token', async (t) => {
     'no URL has the token',
   );
   t.equal(await page.evaluate(tryClient, { url, token: 'wrong' }), 'UNAUTHENTICATED', 'it can read why it was refused');
+});
+
+t.test('a page reconnects, and learns why when it cannot', async (t) => {
+  const { origin, page } = await openSite(t);
+  const server = await serve(t, ['--allow-origin', origin]);
+  const proxy = await faultyProxy(t, server.port);
+  proxy.plan = () => ({ [proxy.connections % 2 ? 'up' : 'down']: 100_000 + 7919 * proxy.connections });
+  await page.exposeFunction('mute', () => proxy.mute());
+  await page.exposeFunction('closeSession', (id) => server.call('DELETE', `/v1/sessions/${id}`));
+
+  const outcome = await page.evaluate(async (url) => {
+    const { connect } = await import('/client.js');
+    const session = await connect(url, { heartbeatMs: 200 });
+    const ones = new Float32Array(20_000).fill(1);
+    const sums = session.variable(ones);
+    const seen = [];
+    for (let round = 0; round < 20; round++) {
+      if (round === 10) await globalThis.mute();
+      sums.assignAdd(session.tensor(ones));
+      seen.push(...new Set((await sums.read()).data));
+    }
+    await globalThis.closeSession(session.id);
+    return { seen, reason: await sums.read().catch(({ reason }) => reason) };
+  }, proxy.url);
+  t.strictSame(outcome, { seen: Array.from({ length: 20 }, (_, round) => round + 2), reason: 'SESSION_CLOSED' });
+  t.ok(proxy.cuts > 3);
 });
 
 t.test('a page from another origin reaches neither REST nor the stream', async (t) => {

@@ -5,17 +5,34 @@ import t from 'tap';
 import { workThroughCuts } from '../client/cut-at-random.js';
 import { faultyProxy } from '../faulty-proxy.js';
 import { input, scaler, servingOf } from '../serving.js';
-import { assign, callerOf, dequeue, eventually, op, openStream, queue, read, scratchFolder, serve, serveCluster, variable } from '../support.js';
+import {
+  assign,
+  callerOf,
+  dequeue,
+  eventually,
+  op,
+  openStream,
+  queue,
+  read,
+  scratchFolder,
+  serve,
+  serveCluster,
+  variable,
+} from '../support.js';
 
 const token = 'token-of-the-roomy';
 const page = 'https://app.example.com';
 const tokensFile = join(scratchFolder(), 'tokens.json');
 const tenants = [
   { name: 'roomy', tokens: token },
-  { name: 'tight', tokens: 'token-of-the-tight', limits: { sessions: 2, idempotencyKeys: 12, idempotencyBytes: 8000, replayBytes: 300_000 } },
+  {
+    name: 'tight',
+    tokens: 'token-of-the-tight',
+    limits: { sessions: 2, idempotencyKeys: 12, idempotencyBytes: 8000, replayBytes: 300_000 },
+  },
 ];
 writeFileSync(tokensFile, JSON.stringify({ tenants }));
-const flags = ['--engines', '1', '--allow-origin', page];
+const flags = ['--engines', '1', '--allow-origin', page, '--drain-seconds', '10'];
 const { tasks } = await serveCluster(t, { worker: 2 }, { tokensFile, token, flags });
 const [owner, entry] = tasks;
 const tightOf = (t) => callerOf(t, { url: owner.url }, 'token-of-the-tight');
@@ -51,7 +68,8 @@ t.test('no cut loses a command or repeats one, straight or through another task'
 t.test('a key passes through any task, and through CORS', async (t) => {
   const session = await owner.session();
   await session.run(variable('count', 0));
-  const send = (task) => post(task, `${session.path}/commands`, { commands: [addOne] }, 'once', { headers: { origin: page } });
+  const send = (task) =>
+    post(task, `${session.path}/commands`, { commands: [addOne] }, 'once', { headers: { origin: page } });
   const replies = [await send(entry), await send(owner), await send(entry)];
   t.strictSame(await session.values('count'), [1]);
   t.match(Object.fromEntries(replies[2].headers), {
@@ -59,7 +77,11 @@ t.test('a key passes through any task, and through CORS', async (t) => {
     'access-control-allow-origin': page,
     'access-control-expose-headers': /idempotent-replayed/,
   });
-  const asking = { origin: page, 'access-control-request-method': 'POST', 'access-control-request-headers': 'idempotency-key' };
+  const asking = {
+    origin: page,
+    'access-control-request-method': 'POST',
+    'access-control-request-headers': 'idempotency-key',
+  };
   const { headers } = await entry.call('OPTIONS', '/v1/run', undefined, { headers: asking });
   t.equal(headers.get('access-control-allow-headers'), 'idempotency-key');
 });
@@ -75,7 +97,10 @@ t.test('/v2 replays its reply, compressed as it was', async (t) => {
   await serving.remove('scale');
   const retry = await infer();
   t.strictSame([retry.status, retry.body], [200, first.body]);
-  t.match(Object.fromEntries(retry.headers), { 'content-encoding': 'gzip', 'inference-header-content-length': /^\d+$/ });
+  t.match(Object.fromEntries(retry.headers), {
+    'content-encoding': 'gzip',
+    'inference-header-content-length': /^\d+$/,
+  });
 });
 
 t.test("keys and their replies are each tenant's own, and bounded", async (t) => {
@@ -108,7 +133,10 @@ t.test("keys and their replies are each tenant's own, and bounded", async (t) =>
 
 t.test('a large reply that the buffer could not keep becomes an error, and the rest stay', async (t) => {
   const session = await tightOf(t).session();
-  const open = () => openStream(t, `${owner.url}${session.path}/stream?stream=main&ack=0`, { headers: { authorization: 'Bearer token-of-the-tight' } });
+  const open = () =>
+    openStream(t, `${owner.url}${session.path}/stream?stream=main&ack=0`, {
+      headers: { authorization: 'Bearer token-of-the-tight' },
+    });
   const first = await open();
   const fetch = (id, length) => op('ConstantOfShape', [[length]], 1, { fetch: 'bytes', id });
   first.send({ seq: 1, commands: [fetch('small', 1), fetch('large', 100_000), fetch('medium', 50_000)] });
@@ -154,6 +182,23 @@ t.test('the client tells what the server could not keep, and why it may not come
   await t.rejects(outcome, { code: 'NOT_FOUND', reason: 'SERVER_RESTARTED' });
 });
 
+t.test('a client whose new work is refused by a drain still gets its earlier results', async (t) => {
+  const server = await serve(t, ['--max-engines', '1', '--drain-seconds', '60']);
+  const [session, other] = [await connect(server.url, { reconnectMs: 0 }), await server.session()];
+  const earlier = session.neg(1);
+  await session.sync();
+  const blocked = other.run(queue('never', 1), dequeue('never', 1));
+  await eventually(async () => (await other.describe()).names.includes('never'));
+  const stopped = server.stop();
+  await eventually(async () => (await server.op('Neg', [1])).error?.reason === 'DRAINING');
+  const later = session.neg(2);
+  await new Promise(setImmediate);
+  await t.rejects(later.item(), { reason: 'DRAINING' });
+  t.equal(await earlier.item(), -1);
+  await other.close();
+  await Promise.all([blocked, stopped]);
+});
+
 t.test('a session has a bounded number of stream names', async (t) => {
   const { path } = await owner.session();
   // With no key the handshake fails, but only after the name has been taken.
@@ -170,7 +215,7 @@ t.test('a sessionless request that no retry comes for is cancelled, and stays so
   t.match(await abandoned, { retry: { status: 499, error: { code: 'CANCELLED', index: 3 } }, count: 1 });
 });
 
-t.test('a stream goes on when the task that forwarded it stops', async (t) => {
+t.test('a stream goes on when the task that forwarded it drains and stops', async (t) => {
   const proxy = await faultyProxy(t, owner.port);
   const session = await connect(proxy.url, { token });
   const count = session.variable(0);

@@ -3,7 +3,8 @@ import t from 'tap';
 import { anyServer, assign, dequeue, enqueue, eventually, op, queue, read, variable } from '../support.js';
 
 const server = await anyServer(t);
-const post = (path, body, key, signal) => server.call('POST', path, body, { headers: { 'idempotency-key': key }, signal });
+const post = (path, body, key, signal) =>
+  server.call('POST', path, body, { headers: { 'idempotency-key': key }, signal });
 const addOne = assign('count', 1, 'add');
 
 /** A session with a counter and an empty queue, and the commands that attach another session to both. */
@@ -25,7 +26,10 @@ t.test('a retry gets the first status, headers and body', async (t) => {
   t.teardown(() => server.call('DELETE', `/v1/sessions/${first.id}`));
   t.strictSame([retry.status, retry.body], [201, first.body], 'a quoted key is the bare one');
   for (const name of ['location', 'content-type']) t.equal(retry.headers.get(name), first.headers.get(name));
-  t.strictSame([first, retry].map(({ headers }) => headers.get('idempotent-replayed')), [undefined, 'true']);
+  t.strictSame(
+    [first, retry].map(({ headers }) => headers.get('idempotent-replayed')),
+    [undefined, 'true'],
+  );
   t.not(retry.headers.get('x-request-id'), first.headers.get('x-request-id'));
 });
 

@@ -1,7 +1,20 @@
 import { once } from 'node:events';
 import t from 'tap';
 import WebSocket from 'ws';
-import { anyServer, assign, dequeue, enqueue, eventually, executor, op, openStream, put, queue, read, variable } from '../support.js';
+import {
+  anyServer,
+  assign,
+  dequeue,
+  enqueue,
+  eventually,
+  executor,
+  op,
+  openStream,
+  put,
+  queue,
+  read,
+  variable,
+} from '../support.js';
 
 const server = await anyServer(t);
 const add = (seq, rest) => assign('count', 1, 'add', { seq, ...rest });
