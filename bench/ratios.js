@@ -5,6 +5,7 @@ import { jobs, measureCluster } from './cluster.js';
 import { measureClustering } from './clustering.js';
 import { measureConvolutions } from './convolution.js';
 import { measureDevices } from './devices.js';
+import { measureFairness } from './fairness.js';
 import { withCluster, withServer } from './processes.js';
 import { measureRestore } from './restore.js';
 import { measureScaling } from './scaling.js';
@@ -24,6 +25,7 @@ export const ratioGroups = {
   batching: onServer(measureBatching),
   devices: onServer(measureDevices),
   cluster: () => withCluster(jobs, measureCluster),
+  fairness: measureFairness,
   restore: measureRestore,
   convolution: onServer(async (url) =>
     (await measureConvolutions(url)).map(({ name, forwardSeconds, backwardSeconds }) => ({

@@ -62,6 +62,10 @@ spec:
             # 2 GiB and 1 GiB. The defaults are above the memory limit.
             - name: EAGERD_MAX_SESSION_BYTES
               value: '2147483648'
+            - name: EAGERD_MAX_TENANT_BYTES
+              value: '3221225472'
+            - name: EAGERD_MAX_BUFFERED_BYTES
+              value: '2147483648'
             - name: EAGERD_MAX_SHARED_BYTES
               value: '1073741824'
           ports:
