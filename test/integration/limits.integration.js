@@ -1,0 +1,262 @@
+/** Each limit at its default. The figures are written out, so that a change of default must be made here too. */
+import { once } from 'node:events';
+import { connect } from 'node:net';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { gzipSync } from 'node:zlib';
+import t from 'tap';
+import WebSocket from 'ws';
+import { input, scaler, servingOf } from '../serving.js';
+import { binaryFrame, cpu, eventually, op, openStream, put, queue, read, serve, tensor, traced } from '../support.js';
+
+const [MiB, GiB] = [2 ** 20, 2 ** 30];
+const bytesType = 'application/octet-stream';
+const times = (count, make) => Array.from({ length: count }, (_, index) => make(index));
+const fill = (name, bytes) => op('ConstantOfShape', [[bytes / 4]], [name]);
+const start = (t, flags = []) => serve(t, ['--drain-seconds', '0', ...flags]);
+
+t.setTimeout(300_000);
+
+/** The clock starts when `ask` is called, so whatever takes long to send is sent before. */
+async function refuses(t, ask, name) {
+  const asked = performance.now();
+  const { error } = await ask();
+  const milliseconds = Math.round(performance.now() - asked);
+  t.match(error?.message ?? error, name, `over ${name}`);
+  t.ok(milliseconds < 1000, `refused in ${milliseconds} ms`);
+}
+const accepts = async (t, reply, what) => t.equal((await reply).error, undefined, `within ${what}`);
+
+/** Announces a body and sends none of it. */
+function announce({ port }, line, length, type = 'application/json', more = '') {
+  const socket = connect(port, '127.0.0.1').on('error', () => {});
+  socket.write(
+    `${line} HTTP/1.1\r\nhost: localhost\r\ncontent-type: ${type}\r\ncontent-length: ${length}\r\n${more}\r\n`,
+  );
+  return socket;
+}
+
+async function answerTo(socket) {
+  const [bytes] = await once(socket, 'data');
+  socket.destroy();
+  return JSON.parse(String(bytes).split('\r\n\r\n')[1]);
+}
+
+/** Resolves once the server has let it in. */
+async function halfSent(server, line, length, type) {
+  const socket = announce(server, line, length, type, 'expect: 100-continue\r\n');
+  await once(socket, 'data');
+  return socket;
+}
+
+/** No more at once than the system queues for a listener. */
+async function inBatches(count, make) {
+  const made = [];
+  while (made.length < count) made.push(...(await Promise.all(times(Math.min(128, count - made.length), make))));
+  return made;
+}
+
+/** A frozen engine is as silent as one in a long kernel, and takes no core from the other cases. */
+async function stall(seconds) {
+  const server = await start(t, ['--max-engines', '1']);
+  const session = await server.session();
+  await session.run(op('Neg', [1]));
+  process.kill(server.engines[0], 'SIGSTOP');
+  if (seconds) void sleep(1000 * seconds).then(() => process.kill(server.engines[0], 'SIGCONT'));
+  const reply = await session.run(op('Neg', [1]));
+  // This process may be busy when the reply comes, so the time is the server's.
+  const completed = () => server.logs.findLast(({ responseTime }) => responseTime > 30_000);
+  return { ...reply, seconds: (await eventually(completed)).responseTime / 1000 };
+}
+const stalls = Promise.all([stall(57), stall()]);
+
+t.test('bodies', async (t) => {
+  const server = await start(t);
+  const { path, close } = await server.session();
+  await accepts(t, server.call('POST', '/v1/run', Buffer.alloc(64 * MiB, ' ').fill('{"commands":[]}', 0, 15)), 'JSON');
+  await refuses(t, () => answerTo(announce(server, 'POST /v1/run', 64 * MiB + 1)), '--max-json-bytes');
+
+  const upload = `${path}/tensors/x?dtype=uint8`;
+  await accepts(t, server.call('PUT', upload, Buffer.alloc(GiB), { headers: { 'content-type': bytesType } }), 'upload');
+  await refuses(t, () => answerTo(announce(server, `PUT ${upload}`, GiB + 1, bytesType)), '--max-upload-bytes');
+  await close();
+});
+
+t.test('frames', async (t) => {
+  const server = await start(t);
+  const { path } = await server.session();
+  const stream = await openStream(t, `${server.url}${path}/stream`, { generateMask: (mask) => mask.fill(0) });
+  const write = (data, options) => new Promise((resolve) => stream.socket.send(data, options, resolve));
+  const text = (id, length) => JSON.stringify(put(id, 1, { id })).padEnd(length);
+  async function upload(id, length) {
+    const command = put(id, { dtype: 'uint8', bytes: [0, 1] }, { id });
+    await write(binaryFrame(command, Buffer.alloc(0)), { fin: false });
+    await write(Buffer.alloc(length));
+  }
+
+  await write(text('fits', 64 * MiB));
+  await accepts(t, stream.reply('fits'), 'a text frame');
+  await write(text('long', 64 * MiB + 1));
+  await refuses(t, () => eventually(() => stream.replies.find(({ error }) => error)), '--max-json-bytes');
+
+  await upload('payload', GiB);
+  await accepts(t, stream.reply('payload'), 'a payload');
+  await upload('more', GiB + 1);
+  await refuses(t, () => stream.reply('more'), '--max-upload-bytes');
+
+  const header = Buffer.from([0x82, 0xff, ...Buffer.alloc(12)]);
+  header.writeBigUInt64BE(BigInt(GiB + 64 * MiB + 1), 2);
+  const socket = new WebSocket(`${server.url}${path}/stream`);
+  const [[{ socket: raw }]] = await Promise.all([once(socket, 'upgrade'), once(socket, 'open')]);
+  raw.write(header);
+  const closing = async () => ({ error: (await once(socket, 'close')).join(' ') });
+  await refuses(t, closing, /^1009 .*--max-json-bytes plus --max-upload-bytes/);
+});
+
+t.test('inflated bodies', async (t) => {
+  const server = await start(t);
+  const serving = servingOf(server);
+  await serving.put('twice', scaler(2));
+  const json = JSON.stringify({ inputs: [input('x', [[1]])] });
+  const spaces = gzipSync(Buffer.alloc(MiB, ' '));
+  const padded = (length) =>
+    Buffer.concat([gzipSync(json.padEnd(MiB + (length % MiB))), ...Array(Math.floor(length / MiB) - 1).fill(spaces)]);
+  const infer = (length, headers) =>
+    serving.infer('twice', padded(length), { headers: { 'content-encoding': 'gzip', ...headers } });
+
+  await accepts(t, infer(64 * MiB), 'inflated JSON');
+  await refuses(t, () => infer(64 * MiB + 1), '--max-json-bytes');
+  // The server knows the length only once it has inflated that much, so this one is not timed.
+  const binary = { 'inference-header-content-length': json.length };
+  t.notMatch(String((await infer(GiB, binary)).error), '--max-', 'within inflated bytes');
+  t.match((await infer(GiB + 1, binary)).error, '--max-upload-bytes');
+});
+
+t.test('the forms of commands', async (t) => {
+  const server = await start(t);
+  const nested = (depth) =>
+    server.call('POST', '/v1/run', `{"commands":${'['.repeat(depth - 1)}${']'.repeat(depth - 1)}}`);
+  t.notMatch((await nested(64)).error.message, 'nested', 'within the nesting');
+  await refuses(t, () => nested(65), '64 levels');
+
+  const strings = (count) => op('Expand', [['x'.repeat(1016)], [count]]);
+  for (const [name, most, commandsOf] of [
+    [/\b32\b/, 32, (rank) => put('x', tensor('float32', [1], Array(rank).fill(1)))],
+    [/\b256\b/, 256, (length) => put('x'.repeat(length), 1)],
+    [
+      /\b10000\b/,
+      10_000,
+      (count) => [put('x', [1]), op('Concat', Array(count).fill('x'), ['y'], { attrs: { axis: 0 } })],
+    ],
+    [/strings is 67108864/, 65_536, strings],
+  ]) {
+    await accepts(t, server.run(commandsOf(most)), name);
+    await refuses(t, () => server.run(commandsOf(most + 1)), name);
+  }
+
+  const session = await server.session();
+  const numbers = Math.floor((384 * MiB) / 25);
+  await session.run(fill('fits', 4 * numbers), fill('more', 4 * numbers + 4));
+  await accepts(t, session.run(read('fits')), 'JSON that is read');
+  await refuses(t, () => session.run(read('more')), '402653184 bytes of JSON');
+});
+
+t.test('commands and names', async (t) => {
+  const session = await (await start(t)).session();
+  const queues = (list, count) => times(count, (index) => queue(`${list}.${index}`, 1));
+  const tooMany = queues('over', 100_001);
+  await refuses(t, () => session.run(tooMany), '--max-commands');
+  for (let list = 0; list < 10; list++) await accepts(t, session.run(queues(list, 100_000)), 'commands and names');
+  await refuses(t, () => session.run(put('more', 1)), '--max-names');
+});
+
+t.test('bytes in a tensor, a session and a tenant', async (t) => {
+  const server = await start(t, ['--engines', '1']);
+  const first = await server.session();
+  await accepts(t, first.run(fill('$x', 2 * GiB)), 'a tensor');
+  await refuses(t, () => first.run(fill('$x', 2 * GiB + 4)), '--max-tensor-bytes');
+
+  // Each view is counted in full, and shares its bytes.
+  const views = [fill('x', 64 * MiB), times(255, (index) => op('Identity', ['x'], [`view${index}`]))];
+  const byte = put('byte', tensor('uint8', [1]));
+  await accepts(t, first.run(views), 'a session');
+  t.equal((await first.describe()).bytes, 16 * GiB);
+  await refuses(t, () => first.run(byte), '--max-session-bytes');
+  for (let count = 1; count < 4; count++) await accepts(t, (await server.session()).run(views), 'a tenant');
+  const last = await server.session();
+  await refuses(t, () => last.run(byte), '--max-tenant-bytes');
+});
+
+t.test('bytes that were sent and not received', async (t) => {
+  const session = await (await start(t)).session();
+  const send = (value) => ({ type: 'send', key: 'k', sendDevice: cpu, recvDevice: cpu, value });
+  await accepts(t, session.run(fill('x', 64 * MiB - 256), Array(16).fill(send('x'))), 'unclaimed');
+  await refuses(t, () => session.run(send(1)), '--max-unclaimed-bytes');
+});
+
+t.test('sessions, sockets, requests and buffered bytes', async (t) => {
+  const server = await start(t, ['--engines', '1']);
+  const probe = () => server.call('GET', '/v1/queues');
+  const untilAdmitted = () => eventually(async () => (await probe()).status === 200);
+  const [{ path }] = await inBatches(4096, () => server.session());
+  await refuses(t, () => server.call('POST', '/v1/sessions'), '--max-sessions');
+
+  const open = () => new WebSocket(`${server.url}${path}/stream`);
+  const sockets = await inBatches(8192, async () => {
+    const socket = open();
+    await once(socket, 'open');
+    return socket;
+  });
+  const refused = async () => JSON.parse(await once((await once(open(), 'unexpected-response'))[1], 'data'));
+  await refuses(t, refused, '--max-sockets');
+  for (const socket of sockets) socket.terminate();
+
+  const requests = await inBatches(4095, () => halfSent(server, 'POST /v1/run', 1));
+  await accepts(t, probe(), 'requests');
+  requests.push(await halfSent(server, 'POST /v1/run', 1));
+  await refuses(t, probe, '--max-requests');
+  await Promise.all(requests.map((socket) => once(socket.end(), 'close')));
+  await untilAdmitted();
+
+  const upload = (length) => halfSent(server, `PUT ${path}/tensors/x`, length, bytesType);
+  const uploads = await Promise.all([...Array(7).fill(GiB), GiB - 1].map(upload));
+  await accepts(t, probe(), 'buffered bytes');
+  uploads.push(await upload(1));
+  await refuses(t, probe, '--max-buffered-bytes');
+  for (const socket of uploads) socket.destroy();
+});
+
+t.test('an engine that swells in a Loop is stopped, and its session lives on', async (t) => {
+  const server = await start(t, ['--max-session-bytes', String(64 * MiB)]);
+  const [session, other] = [await server.session(), await server.session()];
+  await other.run(put('kept', 7));
+  const ports = { i: ['int64'], go: ['bool'], row: ['float32', MiB] };
+  const body = traced('body', ports, [op('Neg', ['row'], ['next'])], ['go', 'row', 'next']);
+  const loop = (count) => op('Loop', [count, true, 'row'], ['$last', '$rows'], { attrs: { body: 'body' } });
+  await accepts(t, session.run(fill('row', 4 * MiB), body, loop(4)), 'a short Loop');
+  t.match((await session.run(loop(700))).error, {
+    code: 'RESOURCE_EXHAUSTED',
+    reason: 'ENGINE_DIED',
+    message: /--max-session-bytes/,
+  });
+  await accepts(t, session.run(fill('$x', 60 * MiB)), 'the new engine');
+  t.strictSame(await other.values('kept'), [7]);
+});
+
+t.test('the time of an op', async (t) => {
+  const [under, over] = await stalls;
+  t.ok(!under.error && under.seconds > 55, `one of ${under.seconds} s finishes`);
+  t.match(over.error, { code: 'DEADLINE_EXCEEDED', message: /--op-timeout/ });
+  t.ok(over.seconds >= 60 && over.seconds < 61, `stopped after ${over.seconds} s`);
+});
+
+t.test('engines', async (t) => {
+  const server = await start(t);
+  const freeze = (pid) => process.kill(pid, 'SIGSTOP');
+  // They are frozen as they start, to spare the time and memory of loading 64 of them.
+  for (let count = 0; count < 64; count++) {
+    await server.session({ isolation: 'dedicated' });
+    server.engines.forEach(freeze);
+  }
+  await refuses(t, () => server.call('POST', '/v1/sessions', { isolation: 'dedicated' }), '--max-engines');
+  t.equal(server.engines.length, 64);
+});
