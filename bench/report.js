@@ -1,9 +1,9 @@
 /** Writes the results as text, with tables that are also Markdown. */
 const digits = new Intl.NumberFormat('en', { maximumSignificantDigits: 3 }).format;
-const count = new Intl.NumberFormat('en').format;
-const megabytes = (bytes) => `${digits(bytes / 1e6)} MB`;
+export const count = new Intl.NumberFormat('en').format;
+export const megabytes = (bytes) => `${digits(bytes / 1e6)} MB`;
 const percent = (fraction) => `${digits(fraction * 100)}%`;
-const duration = (seconds) => (seconds < 1e-3 ? `${digits(seconds * 1e6)} µs` : `${digits(seconds * 1e3)} ms`);
+export const duration = (seconds) => (seconds < 1e-3 ? `${digits(seconds * 1e6)} µs` : `${digits(seconds * 1e3)} ms`);
 const verdict = (met) => (met === undefined ? 'not judged' : met ? 'met' : 'MISSED');
 const absent = '-';
 
@@ -78,7 +78,7 @@ function memorySections({ idle, growth, shapes, samples, training }) {
   ];
 }
 
-function table(heading, rows) {
+export function table(heading, rows) {
   const widths = heading.map((_, column) => Math.max(...[heading, ...rows].map((row) => row[column].length)));
   return [heading, widths.map((width) => '-'.repeat(width)), ...rows]
     .map((row) => `| ${row.map((cell, column) => cell.padEnd(widths[column])).join(' | ')} |`)

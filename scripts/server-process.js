@@ -8,7 +8,7 @@ export const cli = fileURLToPath(new URL('../dist/server/cli.js', import.meta.ur
 /** Starts the built server on a free port of the loopback interface. */
 export async function startServer(
   flags = [],
-  { env = {}, keepLogs = true, nodeFlags = [], program = cli, detached } = {},
+  { env = {}, keepLogs = true, nodeFlags = [], program = cli, detached, onLog } = {},
 ) {
   const child = spawn(process.execPath, [...nodeFlags, program, 'serve', '--port', '0', ...flags], {
     // Work that is left running must not hold up `stop`, unless the caller asks for a drain.
@@ -26,6 +26,7 @@ export async function startServer(
     createInterface(child.stdout).on('line', (line) => {
       const entry = JSON.parse(line);
       if (keepLogs) logs.push(entry);
+      onLog?.(entry);
       if (entry.msg === 'engine started') engines.push(entry.engine);
       if (entry.msg === 'ready') resolve(entry.port);
     });

@@ -6,6 +6,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
 import { eventually, serveCluster } from '../support.js';
 import { request, transports } from './faults/caller.js';
+import { within } from './faults/deadline.js';
+import { randomSource } from './faults/random.js';
 import { SharedState } from './faults/shared-state.js';
 import { work } from './faults/work.js';
 
@@ -19,17 +21,6 @@ const successesBetweenFaults = 100;
 const hangMilliseconds = 25_000;
 /** How long after a fault its errors may still arrive. */
 const aftermathMilliseconds = 1500;
-
-function randomSource(stream) {
-  let state = Math.imul(seed, 1000) + stream;
-  const next = () => {
-    state = (state + 0x9e3779b9) | 0;
-    const mixed = Math.imul(state ^ (state >>> 16), 0x85ebca6b);
-    return (Math.imul(mixed ^ (mixed >>> 13), 0xc2b2ae35) >>> 0) / 2 ** 32;
-  };
-  const between = (least, most) => least + Math.floor(next() * (most - least + 1));
-  return { between, pick: (items) => items[between(0, items.length - 1)] };
-}
 
 const { tasks } = await serveCluster(t, { worker: 3 }, { flags: ['--engines', '1'] });
 const devices = tasks.map(({ name }) => `${name}/device:CPU:0`);
@@ -71,7 +62,7 @@ async function calm(milliseconds) {
 }
 
 async function inflictFaults() {
-  const random = randomSource(0);
+  const random = randomSource(seed, 0);
   const plan = [
     ...tasks.map((task) => ['kill', task]),
     ...['pause', 'pause', 'freeze'].map((kind) => [kind, random.pick(tasks)]),
@@ -119,13 +110,7 @@ function judge(errors, attempt) {
   return excuses;
 }
 
-async function withinDeadline(promise, what) {
-  let timer;
-  const hung = new Promise((_, reject) => {
-    timer = setTimeout(() => reject(new Error(`This hangs: ${JSON.stringify(what)}`)), hangMilliseconds);
-  });
-  return Promise.race([promise, hung]).finally(() => clearTimeout(timer));
-}
+const withinDeadline = (promise, what) => within(hangMilliseconds, promise, what);
 
 /** Runs one list, and gives the excuses for its errors. */
 async function attempt(kind, session, random) {
@@ -176,7 +161,7 @@ let isRunning = true;
 t.teardown(() => (isRunning = false));
 
 async function keepCalling({ transport, async }, position) {
-  const random = randomSource(1 + position);
+  const random = randomSource(seed, 1 + position);
   while (isRunning) {
     const session = await openSession(transport, async, random);
     if (!session) continue;
@@ -214,7 +199,7 @@ await t.test('every command ends in a right result, or in an error that a fault 
 });
 
 await t.test('afterwards, every kind of work succeeds again', async (t) => {
-  const random = randomSource(-1);
+  const random = randomSource(seed, -1);
   faults.length = lostStates.length = 0;
   for (const { transport, async } of callerKinds) {
     const session = await openSession(transport, async, random);

@@ -1,0 +1,53 @@
+/** Kills engines, cuts sockets, and makes callers vanish or leave, each at a steady rate. */
+export class Faults {
+  #soak;
+  #random;
+
+  constructor(soak, random) {
+    this.#soak = soak;
+    this.#random = random;
+  }
+
+  /** Gives a function that stops them. */
+  start() {
+    const inflict = {
+      kills: () => this.#kill(),
+      cuts: () => this.#breakLink(false),
+      vanishings: () => this.#breakLink(true),
+      departures: () => this.#withCaller((caller) => (caller.isLeaving = true)),
+    };
+    const timers = Object.entries(this.#soak.plan.secondsBetween).map(([kind, seconds]) =>
+      setInterval(inflict[kind], Math.ceil(seconds * 1000)),
+    );
+    return () => timers.forEach(clearInterval);
+  }
+
+  hasKilledSince({ name }, time) {
+    return [...this.#soak.server.kills.values()].some(({ tenant, until }) => tenant === name && until >= time);
+  }
+
+  /** The first tenant is spared. No error is excused there, and its engines last long enough to show a leak. */
+  #kill() {
+    const { server, tenants } = this.#soak;
+    server.killEngine((engines) => this.#random.pick(engines.filter(({ tenant }) => tenant !== tenants[0].name)));
+  }
+
+  #breakLink(isFinal) {
+    const random = this.#random;
+    const { tally } = this.#soak;
+    const isSilent = random.pick([false, true]);
+    const fault = { direction: random.pick(['up', 'down']), share: random.pick([0, 0.5, 1]), isSilent, isFinal };
+    this.#withCaller((caller) =>
+      caller.link.fail(fault, () => {
+        tally.add(isFinal ? 'callers that vanished' : 'sockets cut');
+        if (isSilent) tally.add(isFinal ? 'silent vanishings' : 'silent cuts');
+        if (isFinal) caller.vanish();
+      }),
+    );
+  }
+
+  #withCaller(strike) {
+    const callers = [...this.#soak.callers].filter(({ isLeaving, link }) => !isLeaving && !link.isFailing);
+    if (callers.length > 0) strike(this.#random.pick(callers));
+  }
+}

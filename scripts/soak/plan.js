@@ -1,0 +1,34 @@
+/** How a soak's faults scale with its size, and the least that it must do to count. */
+export function planFor({ seconds, sessions, seed }) {
+  // A short run has its faults closer together, so that it still has some of each.
+  const lifetime = Math.min(seconds, 200);
+  const secondsBetween = {
+    kills: Math.min(seconds / 8, 3),
+    cuts: lifetime / 10 / sessions,
+    vanishings: lifetime / sessions,
+    departures: lifetime / sessions,
+  };
+  const planned = (kind) => Math.floor(seconds / secondsBetween[kind]);
+  return {
+    seconds,
+    sessions,
+    seed,
+    tenants: 3,
+    engines: 2,
+    idleSeconds: Math.min(Math.max(Math.round(seconds / 3), 5), 20),
+    hangSeconds: 60,
+    memorySamples: 60,
+    secondsBetween,
+    /** Of one tenant, whatever falls to it. */
+    mostCallers: sessions + planned('vanishings') + planned('departures') + 2,
+    least: {
+      'sessions at work': 0.9 * sessions,
+      'engines killed': planned('kills') / 2,
+      'rounds that a kill ended': planned('kills') / 8,
+      'sockets cut': planned('cuts') / 4,
+      'callers that vanished': planned('vanishings') / 2,
+      'clustered ops': 1,
+    },
+    leastRoundsOfEachKind: (seconds * sessions) / 400,
+  };
+}

@@ -1,0 +1,151 @@
+/** One soak, from starting the server to the last check. */
+import { setTimeout as sleep } from 'node:timers/promises';
+import { within } from '../../test/integration/faults/deadline.js';
+import { randomSource } from '../../test/integration/faults/random.js';
+import { Caller } from './caller.js';
+import { ClientDriver } from './client-driver.js';
+import { Faults } from './faults.js';
+import { Finding, Findings } from './findings.js';
+import { Link } from './link.js';
+import { judgeMemory, leastSecondsToJudge, median, sampleMemory } from './memory.js';
+import { RestDriver } from './rest-driver.js';
+import { Tally } from './tally.js';
+import { Tenant } from './tenant.js';
+import { WatchedServer } from './watched-server.js';
+import { work } from './work.js';
+
+const drivers = [ClientDriver, RestDriver];
+export const transports = drivers.map(({ transport }) => transport);
+
+export class Soak {
+  findings = new Findings();
+  tally = new Tally();
+  /** Those who are neither gone nor vanished. */
+  callers = new Set();
+  samples = [];
+  /** At each sample, how many callers had a session. */
+  sessionsAtWork = [];
+  #links = [];
+  #vanished = [];
+  #isRunning = true;
+
+  constructor(plan) {
+    this.plan = plan;
+    this.tenants = Array.from({ length: plan.tenants }, (_, index) => new Tenant(index, plan.mostCallers));
+    this.faults = new Faults(this, randomSource(plan.seed, -1));
+  }
+
+  async run(onSample) {
+    const { plan, tenants } = this;
+    this.server = await WatchedServer.start(tenants, plan, this.findings);
+    try {
+      await this.#inTime(Promise.all(tenants.map((tenant) => tenant.setUp(this.server.url))), 'setting up');
+      await this.#load(onSample);
+      await this.#check('expiry', () => this.#awaitExpiry());
+      for (const tenant of tenants) {
+        for (const step of ['auditLedger', 'auditQueue', 'tearDown'])
+          await this.#check(tenant.name, () => this.#inTime(tenant[step](), step));
+      }
+      for (const link of this.#links) link.close();
+      await this.#check('at the end', () => this.#checkLeftovers());
+      this.#checkMemory();
+      this.#checkEffort();
+    } catch (error) {
+      this.findings.note(error, 'the soak');
+    } finally {
+      await this.#check('stopping', () => this.server.stop());
+    }
+  }
+
+  async #load(onSample) {
+    const { seconds, sessions, memorySamples } = this.plan;
+    const seats = Array.from({ length: sessions }, (_, seat) => this.#keepOccupied(seat));
+    const stopFaults = this.faults.start();
+    const [start, count] = [performance.now(), Math.min(memorySamples, seconds)];
+    try {
+      for (let taken = 1; taken <= count; taken++) {
+        await sleep(Math.max(start + (1000 * seconds * taken) / count - performance.now(), 0));
+        this.sessionsAtWork.push([...this.callers].filter(({ sessionId }) => sessionId).length);
+        this.samples.push(await sampleMemory(this.server));
+        onSample?.((performance.now() - start) / 1000);
+      }
+    } finally {
+      stopFaults();
+      this.#isRunning = false;
+      for (const caller of this.callers) caller.isLeaving = true;
+    }
+    await Promise.all(seats);
+  }
+
+  /** Seats go round the transports, the two kinds of executor and the tenants, so twelve have every combination. */
+  async #keepOccupied(seat) {
+    const { plan, tenants, callers, server } = this;
+    const random = randomSource(plan.seed, seat);
+    const [Driver, tenant, options] = [drivers[seat % 2], tenants[seat % tenants.length], { async: seat % 4 >= 2 }];
+    while (this.#isRunning) {
+      const link = await Link.to(server.port);
+      const caller = new Caller({ Driver, options, tenant, link, random, soak: this });
+      this.#links.push(link);
+      callers.add(caller);
+      caller.isLeaving = !this.#isRunning;
+      await caller.live();
+      callers.delete(caller);
+      if (caller.hasVanished) this.#vanished.push({ tenant, id: caller.sessionId });
+      // Its port is kept for as long as it may call, or it could reach the server through another caller's link.
+      void caller.abandon().then(() => link.retire());
+      // A caller that fails is not replaced, or a fault that ends every one at once would fill the ledger.
+      if (!caller.hasVanished && !caller.isLeaving) return;
+    }
+  }
+
+  /** It goes by the log, since asking about a session would keep it alive. */
+  async #awaitExpiry() {
+    const { server, plan, tally } = this;
+    // The server gives a silent socket as long as it then gives its session.
+    const seconds = 3 * plan.idleSeconds + plan.hangSeconds;
+    for (const end = performance.now() + seconds * 1000; server.openSessions > 0; await sleep(100)) {
+      if (performance.now() < end) continue;
+      throw new Finding('leaks', `${server.openSessions} sessions are still open, ${seconds} s after their last use.`);
+    }
+    tally.add('sessions that expired', [...server.sessions.values()].filter((why) => why === 'SESSION_EXPIRED').length);
+    for (const { tenant, id } of this.#vanished.filter(({ id }) => id)) {
+      const { code } = await this.#inTime(tenant.rest.call('GET', `/v1/sessions/${id}`), id).catch((error) => error);
+      if (code !== 'NOT_FOUND') throw new Finding('leaks', `The session ${id} has outlived its caller.`);
+    }
+  }
+
+  async #checkLeftovers() {
+    for (const tenant of this.tenants) {
+      const series = await this.#inTime(tenant.leftovers(), 'the metrics');
+      if (series.length > 0) this.findings.add('leaks', `With every session gone, the metrics have ${series}.`);
+    }
+    for (const [what, count] of Object.entries(await this.server.leftovers()))
+      if (count > 0) this.findings.add('leaks', `With every session gone, the server holds ${count} ${what}.`);
+  }
+
+  #checkMemory() {
+    this.memory = judgeMemory(this.samples);
+    if (this.plan.seconds < leastSecondsToJudge) return;
+    for (const { name, isLevel } of this.memory) if (!isLevel) this.findings.add('growth in memory', `${name} grew.`);
+  }
+
+  #checkEffort() {
+    const { plan, tally, server, sessionsAtWork } = this;
+    tally.add('engines killed', server.kills.size);
+    tally.add('sessions at work', median(sessionsAtWork));
+    const rounds = Object.keys(work).flatMap((kind) => transports.map((transport) => `${kind} by ${transport}`));
+    const least = { ...plan.least, ...Object.fromEntries(rounds.map((name) => [name, plan.leastRoundsOfEachKind])) };
+    for (const [name, amount] of Object.entries(least)) {
+      if (tally.of(name) >= amount) continue;
+      this.findings.add('too little work or too few faults', `${name}: ${tally.of(name)}, which is under ${amount}.`);
+    }
+  }
+
+  async #check(where, check) {
+    await check().catch((error) => this.findings.note(error, where));
+  }
+
+  #inTime(promise, what) {
+    return within(this.plan.hangSeconds * 1000, promise, what);
+  }
+}

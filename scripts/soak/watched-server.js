@@ -1,0 +1,101 @@
+/** The server under the soak, with what its log and its probe tell. Linux only. */
+import { EventEmitter, once } from 'node:events';
+import { readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { within } from '../../test/integration/faults/deadline.js';
+import { scratchFolder } from '../../test/support.js';
+import { startServer } from '../server-process.js';
+
+const probe = new URL('probe.js', import.meta.url).href;
+
+export class WatchedServer {
+  /** By process id, the tenant of each engine that the server has started. */
+  #engines = new Map();
+  /** By process id, each engine that was killed, and when the server was last known not to have noticed. */
+  kills = new Map();
+  /** By id, why each session ended, or undefined while it is open. */
+  sessions = new Map();
+  #answers = new EventEmitter();
+  #findings;
+  #process;
+
+  static async start(tenants, { engines, idleSeconds }, findings) {
+    const folder = scratchFolder();
+    const tokensFile = join(folder, 'tokens.json');
+    const listed = tenants.map(({ name, token }) => ({ name, tokens: [token] }));
+    writeFileSync(tokensFile, JSON.stringify({ tenants: listed }));
+    const settings = {
+      '--tokens-file': tokensFile,
+      '--data-dir': join(folder, 'data'),
+      '--engines': engines,
+      '--idle-seconds': idleSeconds,
+    };
+    const server = new WatchedServer();
+    server.#findings = findings;
+    server.#process = await startServer(Object.entries(settings).flat().map(String), {
+      keepLogs: false,
+      nodeFlags: ['--expose-gc', '--disable-warning=ExperimentalWarning', '--import', probe],
+      onLog: (entry) => server.#read(entry),
+    });
+    const { url, port, pid } = server.#process;
+    return Object.assign(server, { url, port, pid });
+  }
+
+  get openSessions() {
+    return [...this.sessions.values()].filter((reason) => reason === undefined).length;
+  }
+
+  /** A process id may be used again, so only those that are still the server's children count. */
+  livingEngines() {
+    for (const pid of this.#engines.keys()) if (!isLivingChild(pid, this.pid)) this.#engines.delete(pid);
+    return [...this.#engines].map(([pid, tenant]) => ({ pid, tenant }));
+  }
+
+  /** Kills the living engine that `choose` gives, if it gives one. */
+  killEngine(choose) {
+    const engine = choose(this.livingEngines());
+    if (!engine || !isLivingChild(engine.pid, this.pid)) return;
+    this.kills.set(engine.pid, { tenant: engine.tenant, until: Infinity });
+    process.kill(engine.pid, 'SIGKILL');
+  }
+
+  /** The bytes of its heap that a full collection leaves. */
+  liveHeap() {
+    return this.#ask('SIGUSR2');
+  }
+
+  /** What it still holds, for a server that has no session. */
+  leftovers() {
+    return this.#ask('SIGWINCH');
+  }
+
+  stop() {
+    return within(60_000, this.#process.stop(), 'stopping the server').finally(() => this.#process.stop('SIGKILL'));
+  }
+
+  async #ask(signal) {
+    if (!isLivingChild(this.pid, process.pid)) throw new Error('The server has died.');
+    const answer = once(this.#answers, signal);
+    process.kill(this.pid, signal);
+    return (await within(120_000, answer, 'the probe'))[0];
+  }
+
+  #read(entry) {
+    const { level, msg, engine, tenant, session, reason } = entry;
+    const kill = msg === 'engine died' && this.kills.get(engine);
+    if (msg === 'probe') this.#answers.emit(entry.signal, entry.answer);
+    else if (msg === 'engine started') this.#engines.set(engine, tenant);
+    else if (msg === 'session opened' || msg === 'session closed') this.sessions.set(session, reason);
+    else if (kill) kill.until = performance.now();
+    else if (level >= 40) this.#findings.add('unexplained errors', `The server logged ${JSON.stringify(entry)}`);
+  }
+}
+
+function isLivingChild(pid, parent) {
+  try {
+    const status = readFileSync(`/proc/${pid}/status`, 'utf8');
+    return status.includes(`\nPPid:\t${parent}\n`) && status.includes('\nVmRSS:');
+  } catch {
+    return false;
+  }
+}
