@@ -4,7 +4,6 @@ import { Hang, within } from '../../test/integration/faults/deadline.js';
 import { Training, vector } from './expected.js';
 import { sessionless, work } from './work.js';
 
-const kinds = Object.keys(work);
 const longestPauseMilliseconds = 50;
 
 /** `/v2` gives only a message. */
@@ -24,8 +23,8 @@ export class Caller {
   #driver;
   #vanished = withResolvers();
 
-  constructor({ Driver, options, tenant, link, random, soak }) {
-    Object.assign(this, { options, tenant, link, random, soak, tally: soak.tally });
+  constructor({ Driver, options, tenant, link, random, kinds, soak }) {
+    Object.assign(this, { options, tenant, link, random, kinds, soak, tally: soak.tally });
     this.transport = Driver.transport;
     this.account = tenant.ledger.open();
     this.#driver = new Driver();
@@ -54,7 +53,7 @@ export class Caller {
     this.sessionId = await this.#inTime(driver.open(link.url, tenant.token, options), 'opening');
     await this.#hasRestarted();
     while (!this.isLeaving) {
-      await this.#round(random.pick(kinds), note);
+      await this.#round(this.kinds.next().value, note);
       await sleep(random.between(0, longestPauseMilliseconds));
     }
     await this.#round('inventory', note);

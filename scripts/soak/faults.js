@@ -2,6 +2,7 @@
 export class Faults {
   #soak;
   #random;
+  #killCount = 0;
 
   constructor(soak, random) {
     this.#soak = soak;
@@ -29,7 +30,10 @@ export class Faults {
   /** The first tenant is spared. No error is excused there, and its engines last long enough to show a leak. */
   #kill() {
     const { server, tenants } = this.#soak;
-    server.killEngine((engines) => this.#random.pick(engines.filter(({ tenant }) => tenant !== tenants[0].name)));
+    const { name } = this.#random.pick(tenants.slice(1));
+    const engines = server.livingEngines().filter(({ tenant }) => tenant === name);
+    const takesAll = ++this.#killCount % 8 === 4 || engines.length === 0;
+    for (const engine of takesAll ? engines : [this.#random.pick(engines)]) server.kill(engine);
   }
 
   #breakLink(isFinal) {

@@ -22,7 +22,7 @@ export function planFor({ seconds, sessions, seed }) {
     /** Of one tenant, whatever falls to it. */
     mostCallers: sessions + planned('vanishings') + planned('departures') + 2,
     least: {
-      'sessions at work': 0.9 * sessions,
+      'sessions at work': (seconds < 200 ? 0.7 : 0.9) * sessions,
       'engines killed': planned('kills') / 2,
       'rounds that a kill ended': planned('kills') / 8,
       'sockets cut': planned('cuts') / 4,

@@ -12,7 +12,7 @@ import { RestDriver } from './rest-driver.js';
 import { Tally } from './tally.js';
 import { Tenant } from './tenant.js';
 import { WatchedServer } from './watched-server.js';
-import { work } from './work.js';
+import { shuffledKinds, work } from './work.js';
 
 const drivers = [ClientDriver, RestDriver];
 export const transports = drivers.map(({ transport }) => transport);
@@ -81,10 +81,11 @@ export class Soak {
   async #keepOccupied(seat) {
     const { plan, tenants, callers, server } = this;
     const random = randomSource(plan.seed, seat);
+    const kinds = shuffledKinds(random);
     const [Driver, tenant, options] = [drivers[seat % 2], tenants[seat % tenants.length], { async: seat % 4 >= 2 }];
     while (this.#isRunning) {
       const link = await Link.to(server.port);
-      const caller = new Caller({ Driver, options, tenant, link, random, soak: this });
+      const caller = new Caller({ Driver, options, tenant, link, random, kinds, soak: this });
       this.#links.push(link);
       callers.add(caller);
       caller.isLeaving = !this.#isRunning;

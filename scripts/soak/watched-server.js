@@ -51,12 +51,11 @@ export class WatchedServer {
     return [...this.#engines].map(([pid, tenant]) => ({ pid, tenant }));
   }
 
-  /** Kills the living engine that `choose` gives, if it gives one. */
-  killEngine(choose) {
-    const engine = choose(this.livingEngines());
-    if (!engine || !isLivingChild(engine.pid, this.pid)) return;
-    this.kills.set(engine.pid, { tenant: engine.tenant, until: Infinity });
-    process.kill(engine.pid, 'SIGKILL');
+  /** Takes one of `livingEngines`. */
+  kill({ pid, tenant }) {
+    if (!isLivingChild(pid, this.pid)) return;
+    this.kills.set(pid, { tenant, until: Infinity });
+    process.kill(pid, 'SIGKILL');
   }
 
   /** The bytes of its heap that a full collection leaves. */

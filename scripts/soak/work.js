@@ -19,7 +19,7 @@ export const work = {
       expectValues(await driver.chain(start, other), chained(start, other), 'the chain');
     };
     // An engine compiles a cluster only once it has come round several times.
-    for (let count = 0; count < 3; count++) await run();
+    for (let count = 0; count < 7; count++) await run();
     const { clusteredOps, singleOps } = await driver.profiled(run);
     tally.add('clustered ops', clusteredOps);
     tally.add('profiled ops', clusteredOps + singleOps);
@@ -93,3 +93,11 @@ const tensorsLost = { code: 'UNAVAILABLE', reason: 'ENGINE_DIED', message: "The 
 
 /** These may run on other engines than the session's. */
 export const sessionless = new Set(['gradient', 'served function']);
+
+/** Every kind once, in a new order each time. */
+export function* shuffledKinds(random) {
+  for (;;) {
+    const left = Object.keys(work);
+    while (left.length > 0) yield left.splice(random.between(0, left.length - 1), 1)[0];
+  }
+}
