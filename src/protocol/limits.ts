@@ -13,6 +13,7 @@ export const defaultLimits = {
   replayBytes: 512 * MiB,
   idempotencyKeys: 250_000,
   idempotencyBytes: 128 * MiB,
+  idempotencySeconds: 3600,
   bufferedBytes: 8 * GiB,
   requests: 4096,
   sockets: 8192,
@@ -61,8 +62,8 @@ export const maximumQueueCapacity = 2 ** 24;
 export const elementOverhead = 256;
 
 export const maximumKeyLength = 255;
-/** How long an `Idempotency-Key` is remembered after its reply, and how long when newer ones need its place. */
-export const keyMilliseconds = { usual: 3_600_000, least: 60_000 };
+/** How long an `Idempotency-Key` is remembered after its reply, when newer ones need its place. */
+export const leastKeyMilliseconds = 60_000;
 /** How long a sessionless request with a key goes on after a hang-up, for a retry to come. */
 export const abandonedRequestMilliseconds = 10_000;
 

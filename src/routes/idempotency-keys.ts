@@ -3,7 +3,7 @@ import type { OutgoingHttpHeaders } from 'node:http';
 import Denque from 'denque';
 import { LRUCache } from 'lru-cache';
 import { EagerError } from '../protocol/errors.js';
-import { keyMilliseconds, type Limits } from '../protocol/limits.js';
+import { leastKeyMilliseconds, type Limits } from '../protocol/limits.js';
 
 export interface KeptReply {
   status: number;
@@ -28,9 +28,13 @@ export class IdempotencyKeys<Run> {
   /** Oldest first. */
   readonly #answered = new Denque<KeyUse<Run>>();
   readonly #replies: LRUCache<KeyUse<Run>, KeptReply>;
+  readonly #usualAge: number;
+  readonly #leastAge: number;
   #sweep: NodeJS.Timeout | undefined;
 
-  constructor(private readonly limits: Pick<Limits, 'idempotencyKeys' | 'idempotencyBytes'>) {
+  constructor(private readonly limits: Pick<Limits, 'idempotencyKeys' | 'idempotencyBytes' | 'idempotencySeconds'>) {
+    this.#usualAge = 1000 * limits.idempotencySeconds;
+    this.#leastAge = Math.min(this.#usualAge, leastKeyMilliseconds);
     this.#replies = new LRUCache({
       maxSize: limits.idempotencyBytes,
       // One reply may not push out all the others.
@@ -51,7 +55,7 @@ export class IdempotencyKeys<Run> {
     const { idempotencyKeys: limit } = this.limits;
     const isFull = (): boolean => Math.max(this.#uses.size, this.#answered.length) >= limit;
     while (isFull()) {
-      if (this.#forgetOldest(keyMilliseconds.least)) continue;
+      if (this.#forgetOldest(this.#leastAge)) continue;
       const message = `${limit} Idempotency-Keys are in use or too recent to forget, which is the limit (--max-idempotency-keys).`;
       throw new EagerError('RESOURCE_EXHAUSTED', message, { reason: 'LIMIT_EXCEEDED', retryable: true });
     }
@@ -67,11 +71,11 @@ export class IdempotencyKeys<Run> {
     use.answeredAt = Math.round(performance.now());
     this.#answered.push(use);
     this.#replies.set(use, reply);
-    this.#sweep ??= setInterval(() => this.#expire(), keyMilliseconds.least).unref();
+    this.#sweep ??= setInterval(() => this.#expire(), this.#leastAge / 4).unref();
   }
 
   #expire(): void {
-    while (this.#forgetOldest(keyMilliseconds.usual));
+    while (this.#forgetOldest(this.#usualAge));
     if (this.#answered.length > 0) return;
     clearInterval(this.#sweep);
     this.#sweep = undefined;

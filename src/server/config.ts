@@ -58,6 +58,7 @@ export const limitFlags: Record<keyof Limits, [description: string, most: number
   bufferedBytes: ["the bytes of a tenant's unfinished requests and unread replies", Number.MAX_SAFE_INTEGER],
   requests: ["the most of a tenant's HTTP requests in flight", 2 ** 23],
   sockets: ["the most of a tenant's open WebSockets", 2 ** 23],
+  idempotencySeconds: ['how long an Idempotency-Key is remembered', 604_800],
   commands: ['the most commands in one list', 2 ** 24],
   names: ['the most names in one session, and the most shared variables', 2 ** 23],
   sessions: ['the most open sessions', 2 ** 23],
