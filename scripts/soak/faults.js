@@ -29,11 +29,12 @@ export class Faults {
 
   /** The first tenant is spared. No error is excused there, and its engines last long enough to show a leak. */
   #kill() {
-    const { server, tenants } = this.#soak;
+    const { server, tenants, tally } = this.#soak;
     const { name } = this.#random.pick(tenants.slice(1));
     const engines = server.livingEngines().filter(({ tenant }) => tenant === name);
     const takesAll = ++this.#killCount % 8 === 4 || engines.length === 0;
-    for (const engine of takesAll ? engines : [this.#random.pick(engines)]) server.kill(engine);
+    for (const engine of takesAll ? engines : [this.#random.pick(engines)])
+      if (server.kill(engine)) tally.add('engines killed');
   }
 
   #breakLink(isFinal) {

@@ -1,10 +1,11 @@
 /** How a soak's faults scale with its size, and the least that it must do to count. */
 export function planFor({ seconds, sessions, seed }) {
+  const overtimeSeconds = 60;
   // A short run has its faults closer together, so that it still has some of each.
   const lifetime = Math.min(seconds, 200);
   const secondsBetween = {
     kills: Math.min(seconds / 8, 3),
-    cuts: lifetime / 10 / sessions,
+    cuts: Math.max(lifetime / 10, 4) / sessions,
     vanishings: lifetime / sessions,
     departures: lifetime / sessions,
   };
@@ -17,18 +18,19 @@ export function planFor({ seconds, sessions, seed }) {
     engines: 2,
     idleSeconds: Math.min(Math.max(Math.round(seconds / 3), 5), 20),
     hangSeconds: 60,
-    memorySamples: 60,
+    overtimeSeconds,
+    memorySamples: Math.min(Math.floor(seconds / 2), 60),
     secondsBetween,
     /** Of one tenant, whatever falls to it. */
-    mostCallers: sessions + planned('vanishings') + planned('departures') + 2,
+    mostCallers: sessions + Math.ceil(((seconds + 2 * overtimeSeconds) * (2 * sessions)) / lifetime),
     least: {
-      'sessions at work': (seconds < 200 ? 0.7 : 0.9) * sessions,
       'engines killed': planned('kills') / 2,
       'rounds that a kill ended': planned('kills') / 8,
       'sockets cut': planned('cuts') / 4,
       'callers that vanished': planned('vanishings') / 2,
       'clustered ops': 1,
     },
+    leastSessionsAtWork: (seconds < 200 ? 0.7 : 0.9) * sessions,
     leastRoundsOfEachKind: (seconds * sessions) / 400,
   };
 }

@@ -1,7 +1,7 @@
 /** A soak's figures, in tables that are also Markdown. */
 import { availableParallelism, cpus } from 'node:os';
 import { count, duration, megabytes, table } from '../../bench/report.js';
-import { leastSecondsToJudge } from './memory.js';
+import { leastSecondsToJudge, median } from './memory.js';
 import { transports } from './run.js';
 import { work } from './work.js';
 
@@ -9,11 +9,11 @@ const percent = (fraction) => `${(fraction * 100).toFixed(1)}%`;
 
 export function formatReport(soak) {
   const { plan, memory, findings } = soak;
-  const { sessions, tenants, seconds, seed } = plan;
+  const { sessions, tenants, seed } = plan;
   const machine = `${cpus()[0].model}, ${availableParallelism()} cores, Node ${process.versions.node}`;
   const outcomes = [...findings.byCheck];
   return [
-    `${sessions} sessions of ${tenants} tenants for ${seconds} s, with seed ${seed}, on ${machine}:`,
+    `${sessions} sessions of ${tenants} tenants for ${Math.round(soak.seconds)} s, with seed ${seed}, on ${machine}:`,
     ...(memory ? [figuresTable(soak), roundsTable(soak), memoryTable(soak)] : []),
     table(
       ['check', 'found'],
@@ -24,7 +24,7 @@ export function formatReport(soak) {
   ].join('\n\n');
 }
 
-function figuresTable({ tally, tenants, server }) {
+function figuresTable({ tally, tenants, server, sessionsAtWork }) {
   const of = (name) => count(Math.round(tally.of(name)));
   const total = (record, name) => count(tenants.reduce((sum, tenant) => sum + tenant[record].figures[name], 0));
   const { microseconds } = tally;
@@ -32,7 +32,7 @@ function figuresTable({ tally, tenants, server }) {
   return table(
     ['figure', 'measured'],
     [
-      ['sessions at work, median', of('sessions at work')],
+      ['sessions at work, median', count(median(sessionsAtWork))],
       ['sessions opened / expired', `${count(server.sessions.size)} / ${of('sessions that expired')}`],
       ['rounds of work checked', count(microseconds.count)],
       ["a round's time: median / 99th percentile / longest", times.join(' / ')],

@@ -25,6 +25,8 @@ export class Soak {
   samples = [];
   /** At each sample, how many callers had a session. */
   sessionsAtWork = [];
+  /** How long the work lasted. */
+  seconds = 0;
   #links = [];
   #vanished = [];
   #isRunning = true;
@@ -49,7 +51,6 @@ export class Soak {
       for (const link of this.#links) link.close();
       await this.#check('at the end', () => this.#checkLeftovers());
       this.#checkMemory();
-      this.#checkEffort();
     } catch (error) {
       this.findings.note(error, 'the soak');
     } finally {
@@ -58,17 +59,25 @@ export class Soak {
   }
 
   async #load(onSample) {
-    const { seconds, sessions, memorySamples } = this.plan;
+    const { seconds, overtimeSeconds, sessions, memorySamples: count } = this.plan;
     const seats = Array.from({ length: sessions }, (_, seat) => this.#keepOccupied(seat));
     const stopFaults = this.faults.start();
-    const [start, count] = [performance.now(), Math.min(memorySamples, seconds)];
+    const start = performance.now();
+    const elapsed = () => (performance.now() - start) / 1000;
     try {
       for (let taken = 1; taken <= count; taken++) {
-        await sleep(Math.max(start + (1000 * seconds * taken) / count - performance.now(), 0));
-        this.sessionsAtWork.push([...this.callers].filter(({ sessionId }) => sessionId).length);
+        await sleep(1000 * Math.max((seconds * taken) / count - elapsed(), 0));
+        this.#countSessions();
         this.samples.push(await sampleMemory(this.server));
-        onSample?.((performance.now() - start) / 1000);
+        onSample?.(elapsed());
       }
+      // A slow machine gets longer to do enough.
+      while (this.#shortfalls().length > 0 && elapsed() < seconds + overtimeSeconds) {
+        await sleep(1000);
+        this.#countSessions();
+      }
+      this.seconds = elapsed();
+      for (const shortfall of this.#shortfalls()) this.findings.add('too little work or too few faults', shortfall);
     } finally {
       stopFaults();
       this.#isRunning = false;
@@ -130,16 +139,18 @@ export class Soak {
     for (const { name, isLevel } of this.memory) if (!isLevel) this.findings.add('growth in memory', `${name} grew.`);
   }
 
-  #checkEffort() {
-    const { plan, tally, server, sessionsAtWork } = this;
-    tally.add('engines killed', server.kills.size);
-    tally.add('sessions at work', median(sessionsAtWork));
+  #countSessions() {
+    this.sessionsAtWork.push([...this.callers].filter(({ sessionId }) => sessionId).length);
+  }
+
+  #shortfalls() {
+    const { plan, tally, sessionsAtWork } = this;
     const rounds = Object.keys(work).flatMap((kind) => transports.map((transport) => `${kind} by ${transport}`));
-    const least = { ...plan.least, ...Object.fromEntries(rounds.map((name) => [name, plan.leastRoundsOfEachKind])) };
-    for (const [name, amount] of Object.entries(least)) {
-      if (tally.of(name) >= amount) continue;
-      this.findings.add('too little work or too few faults', `${name}: ${tally.of(name)}, which is under ${amount}.`);
-    }
+    return [
+      ['sessions at work', median(sessionsAtWork), plan.leastSessionsAtWork],
+      ...Object.entries(plan.least).map(([name, least]) => [name, tally.of(name), least]),
+      ...rounds.map((name) => [name, tally.of(name), plan.leastRoundsOfEachKind]),
+    ].flatMap(([name, found, least]) => (found < least ? `${name}: ${found}, which is under ${least}.` : []));
   }
 
   async #check(where, check) {

@@ -29,6 +29,8 @@ export class WatchedServer {
       '--data-dir': join(folder, 'data'),
       '--engines': engines,
       '--idle-seconds': idleSeconds,
+      // By default keys are kept for an hour, and so would pile up all through the run.
+      '--max-idempotency-seconds': 30,
     };
     const server = new WatchedServer();
     server.#findings = findings;
@@ -51,11 +53,11 @@ export class WatchedServer {
     return [...this.#engines].map(([pid, tenant]) => ({ pid, tenant }));
   }
 
-  /** Takes one of `livingEngines`. */
+  /** Takes one of `livingEngines`, and tells whether it was still there to kill. */
   kill({ pid, tenant }) {
-    if (!isLivingChild(pid, this.pid)) return;
+    if (!isLivingChild(pid, this.pid)) return false;
     this.kills.set(pid, { tenant, until: Infinity });
-    process.kill(pid, 'SIGKILL');
+    return process.kill(pid, 'SIGKILL');
   }
 
   /** The bytes of its heap that a full collection leaves. */

@@ -5,7 +5,7 @@ import { fileURLToPath } from 'node:url';
 import t from 'tap';
 import { Ledger, QueueRecord } from '../../scripts/soak/accounts.js';
 import { judgeMemory } from '../../scripts/soak/memory.js';
-import { anyServer, eventually, openStream } from '../support.js';
+import { anyServer, eventually, oneEngine, openStream, serve } from '../support.js';
 
 const script = fileURLToPath(new URL('../../scripts/soak.js', import.meta.url));
 const server = await anyServer(t);
@@ -74,4 +74,13 @@ t.test('memory may warm up and swing, but not climb', async (t) => {
   t.strictSame(verdicts({ server: climbing }), [true, false, true, true]);
   t.strictSame(verdicts({ engine: climbing }), [true, true, false, true]);
   t.strictSame(verdicts({ server: climbing, engine: climbing }), [true, false, false, false]);
+});
+
+t.test('an Idempotency-Key is forgotten after --max-idempotency-seconds', async (t) => {
+  const own = await serve(t, [...oneEngine, '--max-idempotency-seconds', '2']);
+  const open = async () => (await own.call('POST', '/v1/sessions', {}, { headers: { 'idempotency-key': 'k' } })).id;
+  const start = performance.now();
+  const first = await open();
+  await eventually(async () => (await open()) !== first);
+  t.ok(performance.now() - start > 1990);
 });
