@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 
 export const width = 8;
 export const sgd = { learningRate: 0.25, momentum: 0.5 };
-export const chainLength = 24;
+const chainLength = 24;
 
 export const vector = (random) => Float32Array.from({ length: width }, () => random.between(-50, 50));
 
@@ -16,7 +16,7 @@ export function expectValues(found, expected, what, tolerance = 0) {
 }
 
 /** The ops of a chain, in turn. A binary one takes the chain's second vector. */
-export const chainOps = [
+const chainOps = [
   { op: 'Add', isBinary: true, compute: (value, other) => value + other },
   { op: 'Neg', compute: (value) => -value },
   { op: 'Max', isBinary: true, compute: Math.max },

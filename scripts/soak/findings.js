@@ -2,7 +2,7 @@
 import { AssertionError } from 'node:assert';
 import { Hang } from '../../test/integration/faults/deadline.js';
 
-export const checks = [
+const checks = [
   'wrong results',
   'unexplained errors',
   'hangs',

@@ -19,7 +19,8 @@ export function planFor({ seconds, sessions, seed }) {
     idleSeconds: Math.min(Math.max(Math.round(seconds / 3), 5), 20),
     hangSeconds: 60,
     overtimeSeconds,
-    memorySamples: Math.min(Math.floor(seconds / 2), 60),
+    // Each stops the server for a full collection.
+    memorySamples: Math.max(Math.floor(seconds / 10), 3),
     secondsBetween,
     /** Of one tenant, whatever falls to it. */
     mostCallers: sessions + Math.ceil(((seconds + 2 * overtimeSeconds) * (2 * sessions)) / lifetime),
