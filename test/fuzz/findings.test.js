@@ -25,6 +25,7 @@ t.test('what killed or froze an engine is refused', (t) =>
   checkRefused(t, [
     ['eager', 'Attention', new Array(3).fill(floats(2, 0, 4, 8)), {}, /one head/],
     ['eager', 'Conv', [floats(2, 3, 4), floats(3, 3, 0)], {}, /kernel may not be empty/],
+    ['eager', 'Conv', [floats(2, 0, 4), floats(0, 0, 1)], { group: 0 }, /group/],
     ['eager', 'FeatureVectorizer', [floats(0, 1)], { inputdimensions: [3] }, /empty/],
     ['eager', 'Loop', [nothing, yes, floats(2, 3)], { body: 'step' }, /M must be one value/],
     ['eager', 'Loop', [int(3), filled('bool', [0]), floats(2, 3)], { body: 'step' }, /cond must be one value/],

@@ -159,16 +159,19 @@ export async function startTarget(t, nodeFlags) {
       const [outcomes, patience] = [[], new AbortController()];
       const { signal } = patience;
       const timer = setTimeout(() => patience.abort(), patienceMilliseconds);
-      let session, fault;
+      let id, fault;
       try {
         for (const step of steps) {
-          if ((step.path ?? step.raw?.latin1 ?? ':id').includes(':id')) session ??= await server.session(step.options);
-          const withId = (text) => text.replace(':id', session?.id);
+          const needsSession = (step.path ?? step.raw?.latin1 ?? ':id').includes(':id');
+          if (needsSession) id ??= (await server.call('POST', '/v1/sessions', step.options, { signal })).id;
+          const withId = (text) => text.replace(':id', id);
           if (step.path) outcomes.push(...(await request({ ...step, path: withId(step.path) }, signal)));
           else if (step.raw) outcomes.push(...(await rawRequest({ raw: { latin1: withId(step.raw.latin1) } }, signal)));
-          else if (!step.options) outcomes.push(...(await stream(step, session.id, signal)));
+          else if (!step.options) outcomes.push(...(await stream(step, id, signal)));
         }
+        if (id) await server.call('DELETE', `/v1/sessions/${id}`, undefined, { signal });
       } catch (error) {
+        if (id) server.call('DELETE', `/v1/sessions/${id}`).catch(() => undefined);
         fault = signal.aborted
           ? 'There was no answer.'
           : error instanceof Fault
@@ -176,7 +179,6 @@ export async function startTarget(t, nodeFlags) {
             : `The connection failed: ${error.message}`;
       }
       clearTimeout(timer);
-      await session?.close().catch(() => undefined);
       // The log comes by another pipe, and may be a moment behind the reply.
       if (fault) await new Promise((resolve) => setTimeout(resolve, 50));
       const logged = checkLogs();

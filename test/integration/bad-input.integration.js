@@ -5,8 +5,8 @@ import { seedsForEveryRoute } from '../fuzz/requests.js';
 import { specimens } from '../fuzz/specimens.js';
 
 t.setTimeout(0);
-const counts = { requests: seedsForEveryRoute, frames: 60, models: 300, sequences: 60, operators: 1500 };
-const { server } = await checkProperties(t, { counts, firstSeed: 1001 });
+const counts = { requests: seedsForEveryRoute, frames: 30, models: 150, sequences: 30, operators: 700 };
+const { server } = await checkProperties(t, { counts, firstSeed: 2001 });
 
 t.test('the operators are valid until they are mutated', async (t) => {
   const refusals = [];

@@ -170,6 +170,7 @@ export function guardOperator(node: Use, inputs: Inputs): void {
     if (count !== undefined && !(count >= 0 && count < 2 ** 31))
       throw invalid(`"${name}" must be a count, not ${count}.`);
   }
+  if (node.attributes.group === 0) throw invalid('"group" must be at least 1.');
   for (const name of measureAttributes) {
     const value = node.attributes[name];
     // Only an integer beyond 2^53 is a bigint.
