@@ -98,7 +98,7 @@ t.test('frames', async (t) => {
   await write(text('long', 64 * MiB + 1));
   await refuses(t, () => eventually(() => stream.replies.find(({ error }) => error)), '--max-json-bytes');
 
-  await upload('payload', GiB);
+  await Promise.all([upload('payload', GiB), once(stream.socket, 'message')]);
   await accepts(t, stream.reply('payload'), 'a payload');
   await upload('more', GiB + 1);
   await refuses(t, () => stream.reply('more'), '--max-upload-bytes');
