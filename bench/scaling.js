@@ -17,7 +17,7 @@ const filled = (value, width) => new Float32Array(width).fill(value);
  * Each `run` builds up `size` of its kind, calls `atPeak` while it holds them all, checks a result, and frees them.
  * Each holds `width` floats, which lift even the smaller growth above what garbage adds or hides.
  */
-export const dimensions = {
+const dimensions = {
   'live tensors': { size: 5000, width: 2048, run: inSession(holdTensors) },
   'ops on a tape': { size: 2500, width: 2048, run: inSession(recordTape) },
   'open sessions': { size: 400, width: 32_768, run: openSessions },

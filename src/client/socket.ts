@@ -14,7 +14,7 @@ export interface Socket {
   readonly heard: number;
 }
 
-export interface Listeners {
+interface Listeners {
   onFrame(frame: Frame): void;
   /** Also for a socket that never opened. */
   onClose(code: number, reason: string): void;

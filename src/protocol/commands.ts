@@ -29,7 +29,6 @@ import {
 import { batching } from './served.js';
 
 export const commandId = z.union([z.number(), z.string().max(1024), z.bigint()]);
-export type CommandId = z.infer<typeof commandId>;
 
 export const seq = z.int().min(0);
 
@@ -460,7 +459,7 @@ export type CommandType = keyof typeof commands;
 export type Command<Type extends CommandType = CommandType> = z.infer<(typeof commands)[Type]>;
 export type Result<Type extends CommandType = CommandType> = z.infer<(typeof results)[Type]>;
 
-export const progress = z.object({ bytes: size, totalBytes: size, tensors: size, totalTensors: size });
+const progress = z.object({ bytes: size, totalBytes: size, tensors: size, totalTensors: size });
 export type Progress = z.infer<typeof progress>;
 
 /** What the stream sends for one command. The failure of a command with no id says which command it was. */

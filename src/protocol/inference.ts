@@ -16,7 +16,7 @@ import { elementsOf } from './values.js';
 /** Gives the JSON's length in bytes, when tensors' bytes follow it. */
 export const jsonLengthHeader = 'inference-header-content-length';
 
-export const datatypes = {
+const datatypes = {
   bool: 'BOOL',
   uint8: 'UINT8',
   uint16: 'UINT16',

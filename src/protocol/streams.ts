@@ -34,4 +34,3 @@ export const envelope = z.strictObject({
   ack: z.int().min(0).nullish(),
   commands: z.custom<unknown[]>(Array.isArray, 'it must be a list').nullish(),
 });
-export type Envelope = z.infer<typeof envelope>;

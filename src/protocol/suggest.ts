@@ -4,7 +4,7 @@ const simplify = (word: string): string => word.slice(0, 80).toLowerCase().repla
 const sorted = (word: string): string => [...word].sort().join('');
 
 /** The candidate that `word` most resembles, whatever its case and underscores. */
-export function nearest(word: string, candidates: Iterable<string>): string | undefined {
+function nearest(word: string, candidates: Iterable<string>): string | undefined {
   const wanted = simplify(word);
   let best: string | undefined;
   let bestScore = Infinity;

@@ -16,7 +16,7 @@ export type NonFinite = 'NaN' | 'Infinity' | '-Infinity';
 
 const decimalInteger = /^-?\d{1,20}$/;
 
-export const roundTo: Readonly<Record<FloatDtype, (value: number) => number>> = {
+const roundTo: Readonly<Record<FloatDtype, (value: number) => number>> = {
   float16: f16round,
   float32: Math.fround,
   float64: (value) => value,

@@ -10,7 +10,7 @@ import type { Tenant } from '../runtime/tenant.js';
 import { IdempotencyKeys, type KeptReply, type KeyUse } from './idempotency-keys.js';
 import type { Call, Route } from './route.js';
 
-export const keyHeader = 'idempotency-key';
+const keyHeader = 'idempotency-key';
 export const replayedHeader = 'idempotent-replayed';
 
 /** These belong to one exchange, and not to the reply. */

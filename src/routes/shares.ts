@@ -15,7 +15,7 @@ const times = {
 /** Answering a request takes about as long again as accepting it does, and that part is not timed. */
 const untimedFactor = 2;
 
-export interface Clock {
+interface Clock {
   now(): number;
   /** With 0, it calls back in the loop's next turn. */
   after(milliseconds: number, callback: () => void): void;

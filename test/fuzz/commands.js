@@ -6,7 +6,7 @@ import { assign, enqueue, executor, M, op, put, queue, tape, tensor, traced, var
 import { unblocked } from './malformed.js';
 import { words } from './random.js';
 
-export const world = [
+const world = [
   put('x', M),
   put('rows', tensor('int64', [1, 0])),
   put('text', ['a', 'b']),

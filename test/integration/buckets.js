@@ -12,7 +12,7 @@ import { assign, eventually, op, put, read, serve, traced, variable } from '../s
 import { temporaryFolder } from './containers.js';
 
 /** With these, and with no other variable, an SDK finds no credentials of the machine's, and asks no metadata server. */
-export const sealed = { HOME: '/nonexistent', AWS_EC2_METADATA_DISABLED: 'true', METADATA_SERVER_DETECTION: 'none' };
+const sealed = { HOME: '/nonexistent', AWS_EC2_METADATA_DISABLED: 'true', METADATA_SERVER_DETECTION: 'none' };
 
 /** The SDKs read their settings from the environment. */
 export function useEnvironment(variables) {

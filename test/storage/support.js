@@ -90,7 +90,7 @@ export async function failureOf(files, path = Object.keys(files)[0]) {
 }
 
 /** A function that gives whole numbers below its argument, the same ones for the same seed. */
-export function seeded(seed) {
+function seeded(seed) {
   let state = seed;
   return (limit) => {
     state = (Math.imul(state, 1664525) + 1013904223) >>> 0;
@@ -99,7 +99,7 @@ export function seeded(seed) {
 }
 
 /** Copies of `bytes` that are cut short, or have a bit flipped or a few bytes replaced, each with how. */
-export function* damaged(bytes, count, seed = 1) {
+function* damaged(bytes, count, seed = 1) {
   const below = seeded(seed);
   for (let round = 0; round < count; round++) {
     const [copy, place] = [Buffer.from(bytes), below(bytes.length)];

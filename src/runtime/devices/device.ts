@@ -17,7 +17,7 @@ export type Computation = { kind: 'run'; graph: Graph; notes?: Notes } | { kind:
 export type Work = { kind: 'put'; value: HostTensor } | Computation | { kind: 'read' } | Filling | Question | Errand;
 
 /** Makes a tensor of zeros, and writes its bytes piece by piece. Nothing else may know of it until it is full. */
-export type Filling = { kind: 'reserve'; shape: Shape } | { kind: 'fill'; offset: number; source: Uint8Array | Extent };
+type Filling = { kind: 'reserve'; shape: Shape } | { kind: 'fill'; offset: number; source: Uint8Array | Extent };
 
 /** A command for another task, which only a remote device is given. */
 export interface Errand {

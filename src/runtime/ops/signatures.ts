@@ -11,7 +11,7 @@ export const defaultOpset = 26;
 export type AttributeKind =
   'int' | 'ints' | 'float' | 'floats' | 'string' | 'strings' | 'tensor' | 'graph' | 'sparse_tensor' | 'type_proto';
 
-export interface AttributeSignature {
+interface AttributeSignature {
   readonly kind: AttributeKind;
   readonly required?: true;
   readonly default?: unknown;

@@ -47,14 +47,14 @@ export function restoredPiece(piece: Uint8Array, storedDtype: string): Uint8Arra
 }
 
 /** A bfloat16 is the upper half of a float32. Moved as integers, a NaN keeps its bits. */
-export function widenBfloat16(bytes: Uint8Array): Uint8Array {
+function widenBfloat16(bytes: Uint8Array): Uint8Array {
   const halves = viewAs('uint16', bytes) as Uint16Array;
   const words = new Uint32Array(halves.length);
   for (let index = 0; index < halves.length; index++) words[index] = halves[index]! << 16;
   return bytesOf(words);
 }
 
-export function checkBools(bytes: Uint8Array): void {
+function checkBools(bytes: Uint8Array): void {
   for (let index = 0; index < bytes.length; index++) {
     if (bytes[index]! > 1) throw corrupt(`A bool is the byte 0 or 1, but one is ${bytes[index]}.`);
   }

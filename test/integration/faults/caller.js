@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import WebSocket from 'ws';
 
 /** The connection to the task that a request entered through broke, so there is no telling what ran. */
-export const broken = (entry) => ({ code: 'BROKEN', message: `The connection to ${entry.name} broke.` });
+const broken = (entry) => ({ code: 'BROKEN', message: `The connection to ${entry.name} broke.` });
 
 export const request = (entry, ...parameters) => entry.call(...parameters).catch(() => ({ error: broken(entry) }));
 
