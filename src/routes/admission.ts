@@ -4,7 +4,6 @@ import { Transform, type Readable } from 'node:stream';
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import { largeBytes } from '../protocol/discard.js';
 import type { EagerError } from '../protocol/errors.js';
-import { getOrInsert } from '../protocol/maps.js';
 import { isRecord } from '../protocol/validate.js';
 import { crowded } from '../runtime/buffers.js';
 import type { Tenant } from '../runtime/tenant.js';
@@ -180,16 +179,20 @@ function onlyCancels(body: Buffer | undefined): boolean {
 }
 
 /** Call it after the checks of access have been added, and before forwarding is. */
-export function mountAdmission(app: FastifyInstance, tenantCount: number): void {
-  const shares = new Shares(tenantCount > 1);
+export function mountAdmission(app: FastifyInstance, tenants: readonly Tenant[]): void {
+  const shares = new Shares(tenants.length > 1);
   const gates = new Map<Tenant, Gate>();
-  const newGate = (): Gate => ({ share: new Share(shares), open: { requests: 0, sockets: 0 } });
+  for (const tenant of tenants) {
+    const share = new Share(shares);
+    gates.set(tenant, { share, open: { requests: 0, sockets: 0 } });
+    if (tenants.length > 1) tenant.pace = share.pace;
+  }
 
   app.decorateRequest('admission');
   app.addHook('onRequest', (request, reply, done) => {
     const { tenant, method } = request;
     if (!tenant || (urgentRoutes.has(`${method} ${request.routeOptions.url}`) && hasShortBody(request))) return done();
-    request.admission = new Admission(getOrInsert(gates, tenant, newGate), request, reply);
+    request.admission = new Admission(gates.get(tenant)!, request, reply);
     request.admission.arrive(done);
   });
   app.addHook('preParsing', ({ admission }, _, payload, done) =>

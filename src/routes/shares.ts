@@ -11,6 +11,8 @@ const times = {
   credit: 4,
   debt: 2000,
   tick: 2,
+  /** What accepting a small op is taken to cost. */
+  command: 0.01,
 };
 /** Answering a request takes about as long again as accepting it does, and that part is not timed. */
 const untimedFactor = 2;
@@ -43,6 +45,12 @@ export class Share {
     work();
     this.all.end(this, start);
   }
+
+  /** The rest of a long list is accepted bit by bit as its engine answers, where it cannot be timed. */
+  readonly pace = (commands: number, goOn: () => void): void => {
+    this.all.charge(this, commands * times.command);
+    this.enter(goOn);
+  };
 }
 
 export class Shares {
@@ -75,6 +83,10 @@ export class Shares {
     if (size < 2) return;
     const due = Math.max(share.due, start - times.credit) + spent * size * untimedFactor;
     share.due = Math.min(due, now + times.debt);
+  }
+
+  charge(share: Share, milliseconds: number): void {
+    this.end(share, this.clock.now() - milliseconds);
   }
 
   defer(share: Share, work: () => void): void {

@@ -40,6 +40,19 @@ async function untilRoom(part: Part, executor: Executor, isStopped: () => boolea
   executor.onRoom = undefined;
 }
 
+/** A long list lets other tenants have their turns after each run of so many commands. */
+const commandsInTurn = 128;
+
+/** Returns a promise only when there is a wait. */
+function untilTurn(part: Part, { tenant }: Session, isStopped: () => boolean): Promise<void> | undefined {
+  let hasTurn = false;
+  tenant.pace!(commandsInTurn, () => {
+    hasTurn = true;
+    part.wake();
+  });
+  return hasTurn ? undefined : part.until(() => hasTurn || isStopped());
+}
+
 let listCount = 0;
 
 export class CommandList implements Whole {
@@ -146,6 +159,11 @@ export class CommandList implements Whole {
     const isStopped = (): boolean => bearing(this.#stop, part.next) !== undefined;
     if (!part.isControl && !turns.hasTurn(part)) await part.until(() => isStopped() || turns.hasTurn(part));
     for (; part.next < part.end && !isStopped(); part.next++) {
+      if (part.next % commandsInTurn === 0 && part.next > 0 && !part.isControl && this.session.tenant.pace) {
+        const turn = untilTurn(part, this.session, isStopped);
+        if (turn) await turn;
+        if (isStopped()) break;
+      }
       const command = part.commands[part.next - part.start]!;
       const task = this.tasks[part.next]!;
       const executor = this.#findExecutor(part, task);

@@ -42,6 +42,8 @@ export interface Surroundings {
   readonly liveSessions: Set<Session>;
   readonly quota: Quota;
   readonly buffers: Buffers;
+  /** Only where there are other tenants. It charges for so many commands, and calls back when more may follow. */
+  readonly pace: ((commands: number, goOn: () => void) => void) | undefined;
   /** The one that the list of devices gives. */
   incarnationOf(device: Place): string;
 }

@@ -53,6 +53,7 @@ export class Tenant implements Surroundings {
   /** All that its sessions and shared objects hold on this task. */
   readonly quota: Quota;
   readonly buffers: Buffers;
+  pace: Surroundings['pace'];
   readonly engines: EnginePool;
   readonly variables: SharedVariables;
   readonly queues: SharedQueues;

@@ -115,7 +115,7 @@ export async function buildApp(setup: AppSetup): Promise<FastifyInstance> {
   await guard(app, new Access(config, membership, tenants));
   app.addHook('onRequest', refuseStrayUpgrade);
   app.decorateRequest('isLate', false).addHook('onRequest', drain.admit);
-  mountAdmission(app, tenants.all.length);
+  mountAdmission(app, tenants.all);
   if (membership.isClustered) mountForwarding(app);
   mountRoutes(app, stateOf(setup));
   mountDocs(app);

@@ -159,6 +159,17 @@ t.test('the lists of a caller that hung up count until they finish', async (t) =
   await session.close();
 });
 
+t.test('long lists that pause for another tenant still run in order', async (t) => {
+  const sessions = [await rude.session({ async: true }), await polite.session()];
+  const count = Array(1500).fill(op('Add', ['x', 1], ['x'], { replace: true }));
+  const stream = await streamOf(sessions[0]);
+  stream.send([put('x', 0), ...count]);
+  stream.send([op('Neg', ['x'], ['y']), read('y', { id: 1 })]);
+  t.strictSame((await sessions[1].run(put('x', 0), count, read('x'))).results.at(-1).data, [1500]);
+  t.strictSame((await stream.reply(1)).result.data, [-1500]);
+  await sessions[0].close();
+});
+
 t.test('only a refusal that time may lift has Retry-After', async (t) => {
   const session = await rude.session();
   const tooLarge = await session.run(op('ConstantOfShape', [[2 ** 30]]));
