@@ -60,7 +60,7 @@ export async function checkProperties(t, { counts, firstSeed = 1, nodeFlags }) {
         try {
           const outcomes = await target.attempt(steps);
           for (const outcome of outcomes) tally[outcome] = (tally[outcome] ?? 0) + 1;
-          if (outcomes.includes('stopped')) t.comment(`An op of seed ${seed} ran until --op-timeout.`);
+          if (outcomes.includes('stopped')) t.comment(`An op of seed ${seed} was stopped for its time or its memory.`);
         } catch (fault) {
           if (!(fault instanceof Fault)) throw fault;
           failures++;

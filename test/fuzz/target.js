@@ -35,24 +35,24 @@ function parsed(bytes) {
   }
 }
 
-/** Returns the error's code. An op that is stopped at `--op-timeout` has been dealt with as it should be. */
+/** Returns the error's code. An op that is stopped for its time or its memory has been dealt with as it should be. */
 function checkError(error) {
   if (!Object.hasOwn(httpStatuses, error?.code) || !error.message || typeof error.retryable !== 'boolean') {
     throw new Fault(`An error has no code: ${JSON.stringify(error)}`);
   }
   if (error.code === 'INTERNAL') throw new Fault('INTERNAL');
-  if (error.reason === 'ENGINE_DIED' && !isTimeout(error.message)) throw new Fault('An engine died.');
+  if (error.reason === 'ENGINE_DIED' && !isStop(error.message)) throw new Fault('An engine died.');
   if (error.cause) checkError(error.cause);
-  return isTimeout(error.message) ? 'stopped' : error.code;
+  return isStop(error.message) ? 'stopped' : error.code;
 }
 
-const isTimeout = (message) => message.includes('--op-timeout');
+const isStop = (message) => message.includes('so its engine was stopped');
 
 function checkResponse(path, status, bytes) {
   if (status < 400) return 'accepted';
   const { error } = parsed(bytes);
   if (typeof error === 'string' && error && path.includes('/v2')) {
-    if (status === 500 || (status === 503 && !isTimeout(error))) throw new Fault(`/v2 answered ${status}: ${error}`);
+    if (status === 500 || (status === 503 && !isStop(error))) throw new Fault(`/v2 answered ${status}: ${error}`);
     return `/v2 ${status}`;
   }
   const code = checkError(error);
@@ -142,7 +142,7 @@ export async function startTarget(t, nodeFlags) {
     const isBug = ({ level, msg, cause, text }) =>
       level >= 50 ||
       (msg === 'engine output' && !/re2\.cc|absl::/.test(text)) ||
-      (msg === 'engine died' && !isTimeout(cause));
+      (msg === 'engine died' && !isStop(cause));
     const bugs = server.logs.splice(0).filter(isBug);
     if (bugs.length === 0) return undefined;
     return bugs
