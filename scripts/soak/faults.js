@@ -51,7 +51,12 @@ export class Faults {
     );
   }
 
+  /**
+   * Node accepts one connection for each turn of its event loop, and a busy server's turns are long. Faults that came
+   * faster than that would leave every caller waiting to be accepted, and none at work.
+   */
   #withCaller(strike) {
+    if (this.#soak.isCrowded) return;
     const callers = [...this.#soak.callers].filter(({ isLeaving, link }) => !isLeaving && !link.isFailing);
     if (callers.length > 0) strike(this.#random.pick(callers));
   }

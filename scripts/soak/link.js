@@ -19,6 +19,11 @@ export class Link {
     return link;
   }
 
+  /** Whether it has a connection on which the server has yet to say anything. */
+  get isConnecting() {
+    return [...this.#pairs].some(({ far }) => far.bytesRead === 0);
+  }
+
   get isFailing() {
     return this.#isDown || this.#fault !== undefined;
   }

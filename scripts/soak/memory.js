@@ -2,7 +2,7 @@
 import { memoryOf } from '../../bench/processes.js';
 
 /** Before this, code and caches are still warming up. */
-export const leastSecondsToJudge = 120;
+export const leastSecondsToJudge = 300;
 
 export const median = (values) => values.toSorted((first, second) => first - second)[values.length >> 1];
 const lowest = (values) => Math.min(...values);

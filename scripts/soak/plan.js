@@ -18,6 +18,7 @@ export function planFor({ seconds, sessions, seed }) {
     engines: 2,
     idleSeconds: Math.min(Math.max(Math.round(seconds / 3), 5), 20),
     hangSeconds: 60,
+    mostConnecting: 12,
     overtimeSeconds,
     // Each stops the server for a full collection.
     memorySamples: Math.max(Math.floor(seconds / 10), 3),

@@ -37,6 +37,11 @@ export class Soak {
     this.faults = new Faults(this, randomSource(plan.seed, -1));
   }
 
+  get isCrowded() {
+    const waiting = [...this.callers].filter(({ link, sessionId }) => !sessionId || link.isConnecting);
+    return waiting.length >= this.plan.mostConnecting;
+  }
+
   async run(onSample) {
     const { plan, tenants } = this;
     this.server = await WatchedServer.start(tenants, plan, this.findings);
@@ -60,7 +65,9 @@ export class Soak {
 
   async #load(onSample) {
     const { seconds, overtimeSeconds, sessions, memorySamples: count } = this.plan;
-    const seats = Array.from({ length: sessions }, (_, seat) => this.#keepOccupied(seat));
+    const seats = [];
+    // The clock starts once every seat is taken.
+    for (; seats.length < sessions; await sleep(5)) if (!this.isCrowded) seats.push(this.#keepOccupied(seats.length));
     const stopFaults = this.faults.start();
     const start = performance.now();
     const elapsed = () => (performance.now() - start) / 1000;

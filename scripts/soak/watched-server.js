@@ -39,6 +39,8 @@ export class WatchedServer {
       nodeFlags: ['--expose-gc', '--disable-warning=ExperimentalWarning', '--import', probe],
       onLog: (entry) => server.#read(entry),
     });
+    // If the soak is interrupted, the server must stop writing before its folder is removed.
+    process.prependOnceListener('exit', () => server.#process.stop('SIGKILL'));
     const { url, port, pid } = server.#process;
     return Object.assign(server, { url, port, pid });
   }
