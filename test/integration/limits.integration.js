@@ -161,10 +161,12 @@ t.test('the forms of commands', async (t) => {
 });
 
 t.test('commands and names', async (t) => {
-  const session = await (await start(t)).session();
+  const server = await start(t);
+  const session = await server.session();
   const queues = (list, count) => times(count, (index) => queue(`${list}.${index}`, 1));
-  const tooMany = queues('over', 100_001);
-  await refuses(t, () => session.run(tooMany), '--max-commands');
+  const tooMany = JSON.stringify({ commands: queues('over', 100_001) });
+  await session.run(op('Neg', [1], ['$ready']));
+  await refuses(t, () => server.call('POST', `${session.path}/commands`, tooMany), '--max-commands');
   for (let list = 0; list < 10; list++) await accepts(t, session.run(queues(list, 100_000)), 'commands and names');
   await refuses(t, () => session.run(put('more', 1)), '--max-names');
 });
