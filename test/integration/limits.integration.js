@@ -100,8 +100,9 @@ t.test('frames', async (t) => {
 
   await Promise.all([upload('payload', GiB), once(stream.socket, 'message')]);
   await accepts(t, stream.reply('payload'), 'a payload');
-  await upload('more', GiB + 1);
-  await refuses(t, () => stream.reply('more'), '--max-upload-bytes');
+  // This one is not timed: it is judged only once `ws` has joined it, which copies 1 GiB and may take seconds.
+  await Promise.all([upload('more', GiB + 1), once(stream.socket, 'message')]);
+  t.match((await stream.reply('more')).error.message, '--max-upload-bytes');
 
   const header = Buffer.from([0x82, 0xff, ...Buffer.alloc(12)]);
   header.writeBigUInt64BE(BigInt(GiB + 64 * MiB + 1), 2);
