@@ -32,7 +32,7 @@ export async function connect(
 ): Promise<Session> {
   const { least, usual, most } = heartbeatMilliseconds;
   const { token, reconnectMs = 30_000, heartbeatMs = usual, backlogBytes = 2 ** 31, ...sessionOptions } = options;
-  const reach: ChannelOptions = { token, reconnectMs, heartbeatMs, backlogBytes };
+  const reach: ChannelOptions = { token: cleanToken(token), reconnectMs, heartbeatMs, backlogBytes };
   for (const name of ['reconnectMs', 'backlogBytes'] as const) {
     if (typeof reach[name] !== 'number' || !(reach[name] >= 0)) throw invalid(`${name} must be a number, 0 or more.`);
   }
@@ -51,6 +51,13 @@ export async function connect(
     await call('DELETE', address, once).catch(() => undefined);
     throw error;
   }
+}
+
+/** One that was read from a file ends in a newline. `fetch` would quote a malformed one in its error. */
+function cleanToken(token: string | undefined): string | undefined {
+  const trimmed = token?.trim() || undefined;
+  if (trimmed === undefined || /^[!-~]+$/.test(trimmed)) return trimmed;
+  throw invalid('The token must be printable ASCII characters, with no spaces.');
 }
 
 /** The outermost scope: its tensors live until they are released, or until it is closed. */

@@ -1,4 +1,5 @@
 import { request } from 'node:http';
+import { connect } from 'eagerd/client';
 import t from 'tap';
 import { oneEngine, openStream, serve } from '../support.js';
 
@@ -24,6 +25,8 @@ t.test('--token is taken from a header, or from a subprotocol', async (t) => {
   await t.rejects(openStream(t, url), /401/);
   await t.rejects(openStream(t, url, {}, asProtocol('wrong')), /401/);
   t.equal((await openStream(t, url, {}, asProtocol(token))).socket.protocol, 'eagerd');
+  await (await connect(server.url, { token: `${token}\r\n` })).close();
+  await t.rejects(connect(server.url, { token: `${token}\nmore` }), { message: /^The token must be [^3]*$/ });
   t.notMatch(JSON.stringify(server.logs), 's3cret');
 });
 
