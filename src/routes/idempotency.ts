@@ -6,6 +6,7 @@ import { EagerError, httpStatuses, invalid, quote } from '../protocol/errors.js'
 import { jsonLengthHeader } from '../protocol/inference.js';
 import { abandonedRequestMilliseconds, maximumKeyLength } from '../protocol/limits.js';
 import { getOrInsert } from '../protocol/maps.js';
+import { refusal } from '../runtime/draining.js';
 import type { Tenant } from '../runtime/tenant.js';
 import { IdempotencyKeys, type KeptReply, type KeyUse } from './idempotency-keys.js';
 import type { Call, Route } from './route.js';
@@ -61,6 +62,7 @@ interface Hooks {
 
 const keysByTenant = new WeakMap<Tenant, IdempotencyKeys<Run>>();
 const firstRequests = new WeakMap<object, KeyUse<Run>>();
+const onlyReplayed = new WeakSet<object>();
 
 const keysOf = (tenant: Tenant) => getOrInsert(keysByTenant, tenant, () => new IdempotencyKeys<Run>(tenant.limits));
 
@@ -82,6 +84,15 @@ export function idempotencyHooks({ method, isPure }: Route): Hooks {
       done(null, body);
     },
   };
+}
+
+/** During a drain, a request with a known key may have the first one's reply, but must not run. Returns whether it has one. */
+export function admitForReplay(request: FastifyRequest): boolean {
+  const header = request.headers[keyHeader];
+  if (request.method !== 'POST' || header === undefined) return false;
+  if (!keysOf(request.tenant).find(parseKey(String(header)))) return false;
+  onlyReplayed.add(request);
+  return true;
 }
 
 /** From here on, even a 429 or a 503 is the request's outcome, which a retry must not run again. */
@@ -120,6 +131,7 @@ async function claim(request: FastifyRequest, reply: FastifyReply, isPure: boole
     void reply.code(kept.status).headers(kept.headers).header(replayedHeader, 'true').send(kept.body);
     return false;
   }
+  if (onlyReplayed.has(request)) throw refusal;
   const run = new Run();
   firstRequests.set(request, keys.begin(key, fingerprint, run));
   void run.wait(reply);

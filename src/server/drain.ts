@@ -3,6 +3,7 @@ import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { FastifyRequest, onRequestHookHandler } from 'fastify';
 import { originOf, taskHeader, taskSyncPath } from '../protocol/cluster.js';
+import { admitForReplay } from '../routes/idempotency.js';
 import { refusal, until } from '../runtime/draining.js';
 import type { Tenant } from '../runtime/tenant.js';
 import type { Config } from './config.js';
@@ -35,7 +36,8 @@ export class Drain {
     const isSmall = !('transfer-encoding' in headers) && Number(headers['content-length'] ?? 0) <= smallBodyBytes;
     if (isSmall && !ws && !(taskHeader in headers)) reply.header('connection', 'close');
     request.isLate = this.#stage !== 'unready';
-    done(request.isLate && !this.#admitsLate(request) ? refusal : undefined);
+    if (!request.isLate || this.#admitsLate(request)) return done();
+    done(admitForReplay(request) ? undefined : refusal);
   };
 
   /** Resolves to whether all the work was finished, in time and before `hurry`. */

@@ -13,6 +13,8 @@ t.test('SIGTERM refuses new work, and finishes what is in flight', async (t) => 
   const stream = await streamed.stream();
   const closed = once(stream.socket, 'close');
   await overRest.run(put('m', M));
+  const keyed = (key) => server.call('POST', '/v1/sessions', {}, { headers: { 'idempotency-key': key } });
+  const first = await keyed('early');
   const [engine] = server.engines;
   process.kill(engine, 'SIGSTOP');
 
@@ -33,6 +35,7 @@ t.test('SIGTERM refuses new work, and finishes what is in flight', async (t) => 
   const error = { code: 'UNAVAILABLE', reason: 'DRAINING', retryable: true };
   for (const refused of [
     await server.call('POST', '/v1/sessions'),
+    await keyed('late'),
     await server.op('Neg', [1]),
     await overRest.run(read('m'), put('late', 1)),
     await server.call('PUT', `${overRest.path}/tensors/late`, '[1]'),
@@ -40,6 +43,7 @@ t.test('SIGTERM refuses new work, and finishes what is in flight', async (t) => 
     t.match(refused, { status: 503, error });
     t.match(Object.fromEntries(refused.headers), { 'retry-after': '1', connection: 'close' });
   }
+  t.match(await keyed('early'), { status: 201, id: first.id }, 'a retry gets the first reply');
   stream.send({ id: 'late', ...put('late', 1) });
   t.match(await stream.reply('late'), { error });
   const collected = unawaited.values('product');
