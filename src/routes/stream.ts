@@ -27,6 +27,7 @@ export class Stream {
   /** Until it is, replies are only kept, and the greeting brings them. */
   #isGreeted = false;
   #replies: StreamReply[] = [];
+  /** Only while it is unfinished. It holds its whole message, which no limit counts after that. */
   #lastList: CommandList | undefined;
   #unfinishedBytes = 0;
   /** What has come in since the caller was last told how far the stream is, and so what it keeps to send again. */
@@ -156,13 +157,14 @@ export class Stream {
       failed ||= task.error !== undefined;
       if (--unsettled === 0) {
         this.#unfinishedBytes -= byteLength;
+        if (this.#lastList?.tasks[task.index] === task) this.#lastList = undefined;
         // The bytes of a command that was dropped may still be on their way into the pipe.
         if (holder && !failed) discard(holder);
       }
       this.#answer(task, places?.[task.index]);
       if (this.#socket?.isPaused) this.#flushSoon();
     };
-    this.#lastList = this.session.submit(commands, {
+    const list = this.session.submit(commands, {
       payload,
       binary: true,
       needsIds: true,
@@ -171,6 +173,7 @@ export class Stream {
       receivedBytes: byteLength,
       unsentBytes: this.#unsentBytes,
     });
+    this.#lastList = unsettled > 0 ? list : undefined;
     this.#unfinishedBytes += byteLength;
   }
 
