@@ -22,6 +22,12 @@ const replyLost = new EagerError(
   { reason: 'REPLY_LOST' },
 ).toBody();
 
+/** Only the last `seq` is remembered, so there is no telling a command that ran from one that a caller numbered too low. */
+function skipped(seq: number, lastSeq: number): StreamReply['error'] {
+  const message = `The command was skipped, since its seq, ${seq}, is not above the stream's last, ${lastSeq}. If it was sent before, it was carried out then, and its reply is no longer kept (--max-replay-bytes). If it is new, give it a higher seq.`;
+  return { ...replyLost, message };
+}
+
 export function idOf(command: unknown): StreamReply['id'] {
   return isRecord(command) && command.id != null ? commandId.safeParse(command.id).data : undefined;
 }
@@ -91,7 +97,7 @@ export class Resumption {
       // A caller that acknowledges is sent every reply, or learns from the serials that some are gone.
       if (id === undefined || seq === undefined || this.isNumbered) continue;
       if (isNew) this.#answerable.add(keyOf(seq, id));
-      else if (!this.#answerable.has(keyOf(seq, id))) admitted.lost.push({ id, error: replyLost });
+      else if (!this.#answerable.has(keyOf(seq, id))) admitted.lost.push({ id, error: skipped(seq, this.#lastSeq) });
     }
     return admitted;
   }
