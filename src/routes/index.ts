@@ -75,7 +75,8 @@ export function mountRoutes(app: FastifyInstance, server: ServerState): void {
       request.raw.socket.setKeepAlive(true, keepAliveMilliseconds);
       const { jsonBytes, uploadBytes } = request.tenant.limits;
       const metered = socket as MeteredSocket;
-      metered.meter(request.raw.socket, request.tenant.buffers, request.admission!.share);
+      const isFromTask = forTask !== undefined && request.tenant.cluster.find(forTask) !== undefined;
+      metered.meter(request.raw.socket, request.tenant.buffers, request.admission!.share, isFromTask);
       readWholeFrames(request.raw.socket, jsonBytes + uploadBytes, metered.heard);
       const query = queryOf(request);
       streamOf(sessionOf({ request }), query).attach(socket, query.heartbeatMs);

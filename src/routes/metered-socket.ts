@@ -21,6 +21,8 @@ interface Delivery {
 
 export class MeteredSocket extends WebSocket {
   #buffers!: Buffers;
+  /** The ones that must have room for a message to be taken. */
+  #room!: Buffers;
   #share: Share | undefined;
   /** `ws` hands over all the messages in what it has read, even once it is paused. */
   readonly #inbox = new Denque<Delivery>();
@@ -31,8 +33,9 @@ export class MeteredSocket extends WebSocket {
   #waitingWrites = 0;
   readonly #charged = { arriving: 0, unsent: 0 };
 
-  meter(raw: Socket, buffers: Buffers, share: Share): void {
+  meter(raw: Socket, buffers: Buffers, share: Share, isFromTask = false): void {
     [this.#buffers, this.#share] = [buffers, share];
+    this.#room = (isFromTask && buffers.forTasks) || buffers;
     raw.on('drain', () => this.#wrote(0));
   }
 
@@ -40,7 +43,7 @@ export class MeteredSocket extends WebSocket {
   readonly heard = (length: number): void => {
     if ((this.#arriving += length) < freeBytes || this.#isRefused) return;
     this.#charge('arriving', this.#arriving);
-    if (!this.#buffers.isFull || this.readyState !== this.OPEN) return;
+    if (!this.#room.isFull || this.readyState !== this.OPEN) return;
     this.#isRefused = true;
     this.close(tryAgainLater, 'The tenant has no room for the message now (--max-buffered-bytes).');
     this.#charge('arriving', 0);
@@ -59,8 +62,9 @@ export class MeteredSocket extends WebSocket {
     this.#wrote(1);
   }
 
-  override pong(...parameters: Parameters<WebSocket['pong']>): void {
-    super.pong(...parameters);
+  /** Under TLS every write waits for a moment, and no `drain` says that a short one has gone. */
+  override pong(data?: unknown, mask?: boolean): void {
+    super.pong(data, mask, () => this.#wrote(0));
     this.#wrote(1);
   }
 
@@ -88,7 +92,7 @@ export class MeteredSocket extends WebSocket {
   #receive(share: Share, message: unknown[]): void {
     const bytes = this.#charged.arriving;
     this.#arriving = this.#charged.arriving = 0;
-    const start = this.#inbox.length > 0 || this.#buffers.isFull ? undefined : share.all.begin(share);
+    const start = this.#inbox.length > 0 || this.#room.isFull ? undefined : share.all.begin(share);
     if (start !== undefined) {
       this.#deliver({ message, bytes });
       return share.all.end(share, start);
@@ -100,12 +104,12 @@ export class MeteredSocket extends WebSocket {
 
   readonly #awaitTurn = (): void => {
     if (this.#inbox.length === 0) return;
-    if (this.#buffers.isFull) this.#stopWaiting = this.#buffers.whenRoom(this.#awaitTurn);
+    if (this.#room.isFull) this.#stopWaiting = this.#room.whenRoom(this.#awaitTurn);
     else this.#share!.all.defer(this.#share!, this.#takeTurn);
   };
 
   readonly #takeTurn = (): void => {
-    if (this.#inbox.length > 0 && !this.#buffers.isFull) this.#deliver(this.#inbox.shift()!);
+    if (this.#inbox.length > 0 && !this.#room.isFull) this.#deliver(this.#inbox.shift()!);
     this.#awaitTurn();
     this.#regulate();
   };

@@ -10,7 +10,11 @@ export class Buffers {
   used = 0;
   readonly #waiters = new Set<() => void>();
 
-  constructor(readonly limit: number) {}
+  constructor(
+    readonly limit: number,
+    /** The same count under a higher limit, for other tasks' streams. The lists that fill this may be waiting for them. */
+    readonly forTasks?: Buffers,
+  ) {}
 
   get isFull(): boolean {
     return this.used >= this.limit;
@@ -18,6 +22,7 @@ export class Buffers {
 
   add(bytes: number): void {
     this.used += bytes;
+    this.forTasks?.add(bytes);
     if (this.#waiters.size === 0 || this.isFull) return;
     for (const wake of this.#waiters) setImmediate(wake);
     this.#waiters.clear();

@@ -73,7 +73,7 @@ export class Tenant implements Surroundings {
     const { engines: maximumEngines, tensorBytes } = limits;
     this.files = options.files;
     const quota = (this.quota = new Quota(limits.tenantBytes, 'The tenant', '--max-tenant-bytes'));
-    this.buffers = new Buffers(limits.bufferedBytes);
+    this.buffers = new Buffers(limits.bufferedBytes, new Buffers(2 * limits.bufferedBytes));
     const serving: RegistrySetup = {
       files: options.functionFiles,
       openSession: (purpose) => this.#newSession('', {}, purpose, log),

@@ -1,14 +1,17 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import t from 'tap';
+import { scaler } from '../serving.js';
 import {
   anyServer,
   cpu,
   endless,
+  enqueue,
   eventually,
   M,
   oneEngine,
   op,
   put,
+  queue,
   read,
   release,
   serve,
@@ -92,6 +95,8 @@ t.test('each limit refuses with its flag, and costs the session nothing', async 
   await refused(session.run(op('Expand', [['x'.repeat(100)], 50])), 'tensor-bytes');
   await refused(small.call('PUT', `${session.path}/tensors/json`, ' '.repeat(4001)), 'json-bytes');
   await refused(session.run({ type: 'variable.create', name: 'v', shared: 'v', value: [1, 2, 3] }), 'shared-bytes');
+  await refused(session.run(queue('$q', 1, { shared: 'q' }), enqueue('$q', [1])), 'shared-bytes');
+  await refused(small.call('PUT', '/v1/functions/f', scaler(2)), 'shared-bytes');
   await small.session({ isolation: 'dedicated' });
   await refused(small.call('POST', '/v1/sessions'), 'sessions');
   await refused(small.op('Neg', [1]), 'engines');
