@@ -33,7 +33,8 @@ function squaredError({ matMul, add, sub, mul, reduceMean }, { weights, bias }, 
 
 /** A worker shares nothing with this program but the names, so it could as well run on another machine. */
 async function work(url, index) {
-  const session = await connect(url, { token });
+  // A worker that is down for longer than this counts as lost.
+  const session = await connect(url, { token, reconnectMs: 500 });
   try {
     const model = { weights: session.attach(shared.weights), bias: session.attach(shared.bias) };
     const optimizer = session.sgd(model, { learningRate: 0.015 });

@@ -179,8 +179,9 @@ export class CommandList implements Whole {
       }
       const waiting = this.#acceptCommand(command, task, executor);
       if (waiting) await waiting;
-      // A halt stops a handler that waits before it has bound its names, and the rest of the list goes on to use them.
-      if (part.stalled || (waiting && task.error?.code === 'ABORTED')) this.#keepFailure(command, task, part);
+      // A handler that waits may halt, or be halted, before it has bound its names, and the list goes on to use them.
+      const isCutShort = waiting && (task.halts || task.error?.code === 'ABORTED');
+      if (part.stalled || isCutShort) this.#keepFailure(command, task, part);
       if (!task.error || !executor.async) continue;
       // What was meant for a trace must not bind its names outside one.
       if (command.type === 'trace.start') this.#stopAfter(task.index, aborted(task.error));

@@ -155,3 +155,16 @@ t.test('live sessions follow a change of the cluster', async (t) => {
   await describe(cluster.description, 3);
   for (const run of runs) t.strictSame(await run(square('kept', worker)), MM);
 });
+
+t.test('a command that halts its executor before it has bound a name leaves its error there', async (t) => {
+  const { tasks } = await serveCluster(t, { worker: 2 });
+  const session = await tasks[0].session({ async: true });
+  await tasks[1].stop('SIGKILL');
+  const stream = await session.stream();
+  stream.send([
+    { type: 'queue.create', name: '$queue', shared: 'far', capacity: 1, device: '/task:1' },
+    { type: 'queue.enqueue', queue: '$queue', inputs: [1], id: 1 },
+  ]);
+  const { error } = await stream.reply(1);
+  t.equal((error.cause ?? error).reason, 'TASK_UNAVAILABLE', error.message);
+});
