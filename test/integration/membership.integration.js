@@ -34,7 +34,10 @@ t.test('a bad description stops the start', async (t) => {
   const env = { EAGERD_CLUSTER: '{"worker": ["127.0.0.1"]}' };
   const { status, stderr } = spawnSync(process.execPath, [cli, 'serve', '--port', '0'], { env, timeout: 20_000 });
   t.equal(status, 1);
-  t.match(String(stderr), /^error: --cluster: The address of .*task:0, "127.0.0.1", has no port\.\n.* EAGERD_CLUSTER\)\n$/);
+  t.match(
+    String(stderr),
+    /^error: --cluster: The address of .*task:0, "127.0.0.1", has no port\.\n.* EAGERD_CLUSTER\)\n$/,
+  );
 });
 
 t.test('a task answers to its own name, and warns of another port', async (t) => {

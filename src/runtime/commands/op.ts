@@ -44,7 +44,11 @@ function runOperator(signature: Signature, command: Command<'op'>, context: Cont
     }
   });
   return emitter.attempt(() =>
-    deliver(command, emitter.apply(signature, operands, command.attrs ?? noAttributes, command.outputs, given), context),
+    deliver(
+      command,
+      emitter.apply(signature, operands, command.attrs ?? noAttributes, command.outputs, given),
+      context,
+    ),
   );
 }
 
