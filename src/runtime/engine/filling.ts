@@ -4,7 +4,7 @@ import { discard } from '../../protocol/discard.js';
 import { storage, type Dtype, type FixedDtype } from '../../protocol/dtypes.js';
 import { EagerError } from '../../protocol/errors.js';
 import { bytesOf, elementCount, type FixedData, type HostTensor, type Shape } from '../../protocol/tensor.js';
-import { checkMemory } from './output-size.js';
+import { checkMemory } from './output-limits.js';
 import type { Extent } from './wire.js';
 
 export function zeros(dtype: Dtype, shape: Shape): HostTensor {

@@ -12,7 +12,7 @@ import { plan } from './gpu-plan.js';
 import { sizeOf } from './gpu-tensor.js';
 import type { Gpu, Loading } from './gpu.js';
 import { CompiledModel, functionOptions } from './onnxruntime.js';
-import { checkSize } from './output-size.js';
+import { checkSize } from './output-limits.js';
 import type { EngineSettings } from './programs.js';
 import type { Inferred, Precautions } from './wire.js';
 

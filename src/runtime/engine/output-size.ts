@@ -1,9 +1,9 @@
 /** Tells how large an op's outputs will be before it runs, since too large a one kills the process. */
 import { LRUCache } from 'lru-cache';
 import { storage, type Dtype } from '../../protocol/dtypes.js';
-import { exhausted, invalid } from '../../protocol/errors.js';
+import { invalid } from '../../protocol/errors.js';
 import { maximumRank } from '../../protocol/limits.js';
-import { broadcastShape, byteLengthOf, checkByteLength, type HostTensor, type Shape } from '../../protocol/tensor.js';
+import { broadcastShape, byteLengthOf, type HostTensor, type Shape } from '../../protocol/tensor.js';
 import { elementsOf } from '../../protocol/values.js';
 import type { Attributes, Graph } from '../ops/graph.js';
 import { parameterAt, signatureOf } from '../ops/signatures.js';
@@ -14,8 +14,6 @@ import { CompiledModel } from './onnxruntime.js';
 
 /** Outputs that cannot have more elements than this are too small to be worth sizing exactly. */
 const harmlessElements = 2 ** 22;
-/** Below this, asking the system how much memory is left costs more than it could save. */
-const harmlessBytes = 2 ** 26;
 
 const numbersIn = (tensor: HostTensor | undefined): number[] => elementsOf(tensor!).map(Number);
 const shapeAttribute: SizeRule = (_, { shape }) => (shape as number[]).map(Number);
@@ -127,18 +125,4 @@ export function elementBytes(dtype: Dtype, inputs: readonly HostTensor[]): numbe
     input.dtype === 'string' ? byteLengthOf(input) / Math.max(input.data.length, 1) : 0,
   );
   return Math.floor(Math.max(0, ...lengths));
-}
-
-export function checkSize(dtype: Dtype, shape: Shape, byteLength: number, limit: number): void {
-  if (shape.length > maximumRank) {
-    throw invalid(`The result would have ${shape.length} dimensions, and the limit is ${maximumRank}.`);
-  }
-  checkByteLength(dtype, shape, byteLength, limit);
-}
-
-/** The binding copies each output, so for a moment there are two of it. */
-export function checkMemory(bytes: number): void {
-  if (bytes > harmlessBytes && 2 * bytes > process.availableMemory()) {
-    throw exhausted(`The result takes ${bytes} bytes, twice over while it is made, and that much memory is not free.`);
-  }
 }

@@ -7,8 +7,9 @@ import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor
 import { then, type Eventually } from '../eventually.js';
 import { einsumShape } from '../ops/einsum.js';
 import type { Graph } from '../ops/graph.js';
-import { guard, mend } from '../ops/guards.js';
+import { guard } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
+import { mend } from '../ops/mend.js';
 import { racesOnThreads, reshaping } from '../ops/traits.js';
 import { kernelBytes, quickMilliseconds, threadedElements } from './costs.js';
 import type { Allowance } from './allowance.js';
@@ -17,7 +18,8 @@ import { countOf, reshaped, sizeOf } from './gpu-tensor.js';
 import type { Gpu } from './gpu.js';
 import { encodeModel } from './model.js';
 import { CompiledModel } from './onnxruntime.js';
-import { checkMemory, checkSize, elementBytes, OutputSizer } from './output-size.js';
+import { checkMemory, checkSize } from './output-limits.js';
+import { elementBytes, OutputSizer } from './output-size.js';
 import type { GpuSettings } from './wire.js';
 
 export interface EngineSettings {

@@ -1,5 +1,5 @@
 import t from 'tap';
-import { checkMemory } from '../../../dist/runtime/engine/output-size.js';
+import { checkMemory } from '../../../dist/runtime/engine/output-limits.js';
 
 t.test('an output must fit in memory twice', async (t) => {
   const free = process.availableMemory();
