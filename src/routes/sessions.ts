@@ -14,7 +14,7 @@ export const sessionRoutes: Route[] = [
     replies: { 201: sessionDescription },
     handle(call) {
       const session = call.tenant.openSession(readBody(call, sessionBody));
-      call.request.log.info({ session: session.id, tenant: call.tenant.name }, 'session opened');
+      call.request.log.info({ session: session.id }, 'session opened');
       call.reply.code(201).header('location', `/v1/sessions/${session.id}`);
       return session.describe();
     },

@@ -3,6 +3,7 @@ import { IncomingMessage } from 'node:http';
 import cors from '@fastify/cors';
 import websocket from '@fastify/websocket';
 import Fastify, { type FastifyBaseLogger, type FastifyInstance, type onRequestHookHandler } from 'fastify';
+import type { Logger } from 'pino';
 import { invalid, quote } from '../protocol/errors.js';
 import { streamProtocol } from '../protocol/frames.js';
 import { jsonLengthHeader } from '../protocol/inference.js';
@@ -174,7 +175,9 @@ async function guard(app: FastifyInstance, access: Access): Promise<void> {
   app.addHook('onRequest', (request, _, done) => {
     const { url = '', config } = request.routeOptions;
     const needsNoTenant = openPaths.has(url) || (url === metricsPath && access.isMonitor(request.headers));
-    if (!needsNoTenant) request.tenant = access.tenantOf(request.headers, config.isPage ?? false);
+    if (needsNoTenant) return done();
+    request.tenant = access.tenantOf(request.headers, config.isPage ?? false);
+    (request.log as Logger).setBindings({ tenant: request.tenant.name });
     done();
   });
 }

@@ -254,6 +254,9 @@ t.test('no token is logged or repeated, even from a request that is malformed', 
 
   const { id } = await task.session();
   await eventually(() => task.logs.find(({ session, tenant }) => session === id && tenant === 'owner'));
+  await task.call('GET', '/v1/devices', undefined, { headers: { 'x-request-id': 'devices' } });
+  const completed = await eventually(() => task.logs.find(({ reqId, res }) => reqId === 'devices' && res));
+  t.equal(completed.tenant, 'owner', "a request's line names its tenant");
   const logged = JSON.stringify(tasks.map(({ logs }) => logs));
   t.notMatch(logged, 'token-of');
   t.notMatch(logged, [...Buffer.from('token-of')].join(), 'nor are its bytes');
