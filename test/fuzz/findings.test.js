@@ -3,7 +3,7 @@ import { connect } from 'node:net';
 import { text } from 'node:stream/consumers';
 import t from 'tap';
 import { call, importModel, node, weight } from '../models.js';
-import { anyServer, tensor } from '../support.js';
+import { anyServer, gradient, op, put, read, tape, tensor } from '../support.js';
 import { commandsFor } from './operators.js';
 import { filled } from './specimens.js';
 
@@ -42,7 +42,6 @@ t.test('what killed or froze an engine is refused', (t) =>
     ['traced', 'OneHot', [filled('int64', [1]), nothing, floats(2)], {}, /depth must be one value/],
     ['open', 'DFT', [floats(2, 4, 1), int(4), nothing], {}, /axis must be one value/],
     ['symbolic', 'LSTM', [floats(1, 0, 1), floats(1, 4, 1), floats(1, 4, 1)], { hidden_size: 1 }, /empty/],
-    //MORE
   ]),
 );
 
@@ -54,6 +53,19 @@ t.test("the gradient of an op that fails has the op's error", (t) =>
     ['traced', 'Compress', [floats(2, 3), filled('bool', [2])], { axis: 2 ** 40 }, /axis/],
   ]),
 );
+
+t.test('an attribute beyond 2^53 is refused, unless it is data or a bound', async (t) => {
+  await checkRefused(t, [
+    ['taped', 'GlobalLpPool', [floats(1, 2, 2, 4)], { p: highest }, /"p" is out of range/],
+    ['taped', 'LRN', [floats(1, 2, 2, 4)], { size: highest }, /"size" is out of range/],
+    ['traced', 'MaxPool', [floats(1, 2, 4)], { kernel_shape: [2], strides: [highest] }, /"strides" is out of range/],
+  ]);
+  t.match(await server.op('Constant', [], { value_ints: [highest] }), { outputs: [{ data: [highest] }] });
+  const slice = op('Slice', ['x'], ['y'], { attrs: { starts: [1], ends: [highest] }, opset: 9 });
+  const backward = [gradient('tape', ['y'], ['x'], { outputs: ['dx'] }), read('dx')];
+  const { results } = await server.run(put('x', [1, 2, 3]), tape('tape', ['x']), slice, backward);
+  t.strictSame(results?.at(-1).data, [0, 1, 1]);
+});
 
 t.test('a Resize with an empty list of axes has a gradient for all of them', async (t) => {
   const use = {

@@ -7,7 +7,7 @@ import { elementCount, type HostTensor, type Shape } from '../../protocol/tensor
 import { then, type Eventually } from '../eventually.js';
 import { einsumShape } from '../ops/einsum.js';
 import type { Graph } from '../ops/graph.js';
-import { guard } from '../ops/guards.js';
+import { guard, guardAttributes } from '../ops/guards.js';
 import { lower } from '../ops/lowering/lower.js';
 import { mend } from '../ops/mend.js';
 import { racesOnThreads, reshaping } from '../ops/traits.js';
@@ -139,6 +139,7 @@ export class Programs {
 
   #prepare(text: string): Program {
     const graph = deserialize(Buffer.from(text, 'base64')) as Graph;
+    graph.nodes.forEach(guardAttributes);
     const lowered = this.gpu ? lowerFor(this.gpu, graph) : lower(graph);
     const sizer = new OutputSizer(graph, lowered);
     const program = { number: this.#programCount++, textLength: text.length, graph, lowered, sizer };

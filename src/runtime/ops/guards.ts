@@ -31,8 +31,8 @@ const countAttributes = [
   'q_num_heads',
 ];
 
-/** Attributes that are added to ranks and sizes, which overflows. */
-const measureAttributes = ['axes', 'axis', 'kernel_shape', 'output_padding', 'output_shape', 'pads', 'pooled_shape'];
+/** The attributes that may pass 2^53: data, and bounds that are clamped. Kernels and gradients compute with the others, and overflow. */
+const wideAttributes = /int64|_ints?$|^(starts?|ends?|ignore_index|maxsplit|seed)$/;
 
 /** The inputs whose first element a kernel reads without asking whether there is one. */
 const singleInputs: Readonly<Record<string, Readonly<Record<string, number>>>> = {
@@ -159,24 +159,27 @@ export function guardStrings(inputs: Inputs): void {
 
 export function guard(node: Node, inputs: Inputs): void {
   guardStrings(inputs);
-  guardOperator(node, inputs);
+  guardOperands(node, inputs);
 }
 
-/** A trace asks this too, so a guard reads no values where a shape will do. */
-export function guardOperator(node: Use, inputs: Inputs): void {
+/** Once for each node, and before `guardOperands`, which relies on it. */
+export function guardAttributes({ attributes }: Use): void {
   for (const name of countAttributes) {
-    const count = node.attributes[name] as number | undefined;
+    const count = attributes[name] as number | undefined;
     if (count !== undefined && !(count >= 0 && count < 2 ** 31))
       throw invalid(`"${name}" must be a count, not ${count}.`);
   }
-  if (node.attributes.group === 0) throw invalid('"group" must be at least 1.');
-  for (const name of measureAttributes) {
-    const value = node.attributes[name];
+  if (attributes.group === 0) throw invalid('"group" must be at least 1.');
+  for (const [name, value] of Object.entries(attributes)) {
     // Only an integer beyond 2^53 is a bigint.
-    if (typeof value === 'bigint' || (Array.isArray(value) && value.some((item) => typeof item === 'bigint'))) {
+    if (!wideAttributes.test(name) && [value].flat().some((item) => typeof item === 'bigint')) {
       throw invalid(`"${name}" is out of range.`);
     }
   }
+}
+
+/** A trace asks this too, so a guard reads no values where a shape will do. */
+export function guardOperands(node: Use, inputs: Inputs): void {
   const singles = singleInputs[node.op];
   for (const name in singles) {
     const shape = inputs[singles[name]!]?.shape;

@@ -3,7 +3,7 @@ import { deserialize, serialize } from 'node:v8';
 import { labelled } from '../../protocol/errors.js';
 import type { Dimension } from '../../protocol/ports.js';
 import type { HostTensor } from '../../protocol/tensor.js';
-import { guardOperator, type Use } from './guards.js';
+import { guardAttributes, guardOperands, type Use } from './guards.js';
 
 export interface Known {
   readonly constant?: HostTensor | undefined;
@@ -40,10 +40,15 @@ function standIn({ constant, dimensions }: Known): HostTensor {
   );
 }
 
-/** The guards stop at the first thing that they read and that is unknown. */
 export function guardAsFarAsKnown(node: Use, operands: readonly (Known | undefined)[]): void {
+  guardAttributes(node);
+  guardKnownOperands(node, operands);
+}
+
+/** The guards stop at the first thing that they read and that is unknown. */
+function guardKnownOperands(node: Use, operands: readonly (Known | undefined)[]): void {
   try {
-    guardOperator(
+    guardOperands(
       node,
       operands.map((operand) => operand && standIn(operand)),
     );
@@ -55,7 +60,7 @@ export function guardAsFarAsKnown(node: Use, operands: readonly (Known | undefin
 export function guardCall(nodes: readonly GuardedNode[], inputs: readonly HostTensor[]): void {
   for (const { node, operands } of nodes) {
     const known = operands.map((operand) => (operand?.input === undefined ? operand : told(inputs[operand.input]!)));
-    labelled(node.op, () => guardAsFarAsKnown(node, known));
+    labelled(node.op, () => guardKnownOperands(node, known));
   }
 }
 
