@@ -2,6 +2,7 @@
 import { writeSync } from 'node:fs';
 import { queryObjects } from 'node:v8';
 import { CommandList } from '../../dist/runtime/command-list.js';
+import { EngineProcess } from '../../dist/runtime/devices/engine-process.js';
 import { LocalDevice } from '../../dist/runtime/devices/local-device.js';
 import { Session } from '../../dist/runtime/session.js';
 
@@ -24,6 +25,7 @@ const questions = {
     globalThis.gc();
     return process.memoryUsage().heapUsed;
   },
+  SIGURG: () => queryObjects(EngineProcess, { format: 'summary' }).filter((text) => /alive: false/.test(text)).length,
   SIGWINCH: () => ({
     tensors: tensorsOfClosedDevices(),
     sessions: queryObjects(Session),

@@ -49,6 +49,7 @@ export class Soak {
       await this.#inTime(Promise.all(tenants.map((tenant) => tenant.setUp(this.server.url))), 'setting up');
       await this.#load(onSample);
       await this.#check('expiry', () => this.#awaitExpiry());
+      await this.#check('with the shared objects left', () => this.#checkDeadEngines());
       for (const tenant of tenants) {
         for (const step of ['auditLedger', 'auditQueue', 'tearDown'])
           await this.#check(tenant.name, () => this.#inTime(tenant[step](), step));
@@ -129,6 +130,12 @@ export class Soak {
       const { code } = await this.#inTime(tenant.rest.call('GET', `/v1/sessions/${id}`), id).catch((error) => error);
       if (code !== 'NOT_FOUND') throw new Finding('leaks', `The session ${id} has outlived its caller.`);
     }
+  }
+
+  /** A shared object outlasts the session that made it, and must not keep that session's engine, nor any later one. */
+  async #checkDeadEngines() {
+    const count = await this.server.deadEngines();
+    if (count > 0) this.findings.add('leaks', `With every session gone, the server holds ${count} dead engines.`);
   }
 
   async #checkLeftovers() {

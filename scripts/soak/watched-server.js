@@ -67,6 +67,11 @@ export class WatchedServer {
     return this.#ask('SIGUSR2');
   }
 
+  /** How many engines that have ended are still in its heap. */
+  deadEngines() {
+    return this.#ask('SIGURG');
+  }
+
   /** What it still holds, for a server that has no session. */
   leftovers() {
     return this.#ask('SIGWINCH');

@@ -173,6 +173,8 @@ export class EnginePool {
       if (engine.ready) this.#keepSpare();
       else setTimeout(() => this.#keepSpare(), restartMilliseconds).unref();
       for (const { onDeath } of member.holders) onDeath(cause);
+      // A closed device keeps its lease. Through these it would keep their next engines, and so on without end.
+      member.holders.clear();
     });
     return member;
   }

@@ -319,6 +319,7 @@ export class EngineProcess extends EventEmitter<{ ready: []; idle: []; death: [c
     clearInterval(this.#watchdog);
     clearTimeout(this.#freeTimer);
     this.#child.kill();
+    this.#endBatch();
 
     const error = new EagerError('UNAVAILABLE', message, { reason: 'ENGINE_DIED' });
     const steps = [...this.#steps.values()];

@@ -149,6 +149,8 @@ export class ServedFunctions {
     try {
       await runCommand(session, { type: 'function.import', name, bytes: [0, bytes.byteLength] }, bytes);
       const callee = session.namespace.get(name) as GraphFunction;
+      // It would keep the trial's session, and that session's engine, for as long as it is served.
+      callee.onFreed = undefined;
       // The function's own copy of the bytes saves keeping a second.
       const { onnx, settings: stored } = splitSettings(callee.source ?? bytes);
       const settings = settingsOf(batching ?? stored);
