@@ -1,7 +1,7 @@
 /** A stream that outlives its sockets. Each list reaches the session once, and each reply the caller once, in order. */
 import type { StreamReply } from '../protocol/commands.js';
 import { EagerError } from '../protocol/errors.js';
-import { headOf, splitFrame, totalLength } from '../protocol/frames.js';
+import { headOf, join, splitFrame, totalLength } from '../protocol/frames.js';
 import { Backoff, Setback } from './backoff.js';
 import { Packer, sizeOf, type Parcel } from './parcels.js';
 import { attempt, missedHeartbeats, type Reach } from './rest.js';
@@ -205,7 +205,8 @@ export class Channel {
 
 function decode(frame: Frame): StreamReply[] {
   if (typeof frame === 'string') return JSON.parse(frame) as StreamReply[];
-  const { json, payload } = splitFrame(frame);
+  const parts = splitFrame(frame);
+  const [json, payload] = [join(parts.json), join(parts.payload)];
   const withBytes = (key: string, value: [number, number]) =>
     key === 'bytes' ? payload.subarray(value[0], value[0] + value[1]) : value;
   return JSON.parse(utf8.decode(json), withBytes) as StreamReply[];

@@ -51,24 +51,31 @@ export function join(parts: readonly Uint8Array[], target?: Uint8Array): Uint8Ar
   return joined;
 }
 
-/** Takes a frame as the fragments that it came in. A payload that came as one fragment of its own is not copied. */
-export function splitFrame(fragments: readonly Uint8Array[]): { json: Uint8Array; payload: Uint8Array } {
-  const [head, ...rest] = fragments;
-  if (head && align(jsonEnd(head)) === head.byteLength) {
-    return { json: head.subarray(lengthBytes, jsonEnd(head)), payload: join(rest) };
-  }
-  const frame = join(fragments);
-  const end = jsonEnd(frame);
-  if (end > frame.byteLength) {
+/** Takes a frame as the fragments that it came in, and gives views of them, so that both lengths are known before any copy. */
+export function splitFrame(fragments: readonly Uint8Array[]): { json: Uint8Array[]; payload: Uint8Array[] } {
+  const length = totalLength(fragments);
+  const jsonEnd = length < lengthBytes ? Infinity : lengthBytes + uint32Of(join(slice(fragments, 0, lengthBytes)));
+  if (jsonEnd > length) {
     throw invalid(
-      `A binary frame starts with its JSON's length as a little-endian uint32, and this one of ${frame.byteLength} bytes is too short for that.`,
+      `A binary frame starts with its JSON's length as a little-endian uint32, and this one of ${length} bytes is too short for that.`,
     );
   }
-  return { json: frame.subarray(lengthBytes, end), payload: frame.subarray(align(end)) };
+  return { json: slice(fragments, lengthBytes, jsonEnd), payload: slice(fragments, align(jsonEnd), length) };
 }
 
-function jsonEnd({ buffer, byteOffset, byteLength }: Uint8Array): number {
-  return byteLength < lengthBytes ? Infinity : lengthBytes + new DataView(buffer, byteOffset).getUint32(0, true);
+function slice(parts: readonly Uint8Array[], start: number, end: number): Uint8Array[] {
+  const views = [];
+  let offset = 0;
+  for (const part of parts) {
+    const [from, to] = [Math.max(start - offset, 0), Math.min(end - offset, part.byteLength)];
+    if (from < to) views.push(part.subarray(from, to));
+    offset += part.byteLength;
+  }
+  return views;
+}
+
+function uint32Of({ buffer, byteOffset }: Uint8Array): number {
+  return new DataView(buffer, byteOffset).getUint32(0, true);
 }
 
 /** The WebSocket fragments to send a frame's parts in. Small parts are joined, and large ones spared that copy. */

@@ -6,7 +6,7 @@ import { Intake } from './intake.js';
 const [masked, maskBytes, longestHeader] = [0x80, 4, 14];
 /** In place of a length, these say that it follows, in two bytes or in eight. */
 const [twoBytes, eightBytes] = [126, 127];
-/** The most room that is made for bytes that a peer has only announced. */
+/** A longer payload gets all of its room only once this much of it has come, and not for being announced. */
 const longestClaim = 2 ** 28;
 const shortPiece = 64 * 1024;
 
@@ -20,7 +20,7 @@ export function readWholeFrames(socket: Socket, limit = Infinity, heard?: (lengt
 }
 
 function intakeFor(socket: Socket, limit: number): Intake {
-  return new Intake(frameParts(socket.push.bind(socket), Math.min(limit, longestClaim)));
+  return new Intake(frameParts(socket.push.bind(socket), limit));
 }
 
 /** The same for a client's WebSocket that is still connecting. A named stream's first frame may come with the handshake. */
@@ -43,8 +43,8 @@ function takeUnread(socket: Socket): Buffer {
   return unread;
 }
 
-/** A frame that is longer than `longestPiece` is passed on in short pieces, for `ws` to join or refuse. */
-function* frameParts(pass: (bytes: Buffer) => void, longestPiece: number): Generator<Buffer, never> {
+/** A frame that is longer than `limit` is passed on in short pieces, for `ws` to refuse. */
+function* frameParts(pass: (bytes: Buffer) => void, limit: number): Generator<Buffer, never> {
   const header = Buffer.alloc(longestHeader);
   const start = header.subarray(0, 2);
   for (;;) {
@@ -63,10 +63,18 @@ function* frameParts(pass: (bytes: Buffer) => void, longestPiece: number): Gener
     const length = Number(header.readBigUInt64BE(2));
     pass(Buffer.from(header.subarray(0, end)));
     for (let left = length; left > 0;) {
-      const piece = Buffer.allocUnsafeSlow(length <= longestPiece ? length : Math.min(left, shortPiece));
-      yield piece;
+      const piece = yield* filled(length <= limit ? length : Math.min(left, shortPiece));
       left -= piece.length;
       pass(piece);
     }
   }
+}
+
+function* filled(length: number): Generator<Buffer, Buffer> {
+  const start = Buffer.allocUnsafeSlow(Math.min(length, longestClaim));
+  yield start;
+  if (start.length === length) return start;
+  const whole = Buffer.allocUnsafeSlow(length);
+  yield whole.subarray(start.copy(whole));
+  return whole;
 }

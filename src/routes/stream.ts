@@ -3,7 +3,7 @@ import type { WebSocket } from 'ws';
 import type { Progress, StreamReply } from '../protocol/commands.js';
 import { discard, largeBytes } from '../protocol/discard.js';
 import { exhausted, invalid, quote, type EagerError } from '../protocol/errors.js';
-import { splitFrame } from '../protocol/frames.js';
+import { join, splitFrame, totalLength } from '../protocol/frames.js';
 import { parseJson } from '../protocol/json-input.js';
 import { heartbeatMilliseconds } from '../protocol/limits.js';
 import { envelope } from '../protocol/streams.js';
@@ -85,16 +85,18 @@ export class Stream {
     let admitted: Admitted | undefined;
     try {
       const { jsonBytes, uploadBytes } = this.session.limits;
-      const { json, payload } = Array.isArray(frame) ? splitFrame(frame) : { json: frame, payload: undefined };
-      if (json.length > jsonBytes) {
+      const parts = Array.isArray(frame) ? splitFrame(frame) : { json: [frame], payload: undefined };
+      const [jsonLength, payloadLength] = [totalLength(parts.json), totalLength(parts.payload ?? [])];
+      if (jsonLength > jsonBytes) {
         throw exhausted(`A message's JSON may be ${jsonBytes} bytes long (--max-json-bytes). Send tensors as bytes.`);
       }
-      const byteLength = json.length + (payload?.length ?? 0);
-      admitted = this.#admit(parseJson(json));
+      const byteLength = jsonLength + payloadLength;
+      admitted = this.#admit(parseJson(join(parts.json)));
       this.#untoldBytes += byteLength;
-      if (payload && payload.length > uploadBytes) {
-        throw exhausted(`A frame's payload may have ${uploadBytes} bytes (--max-upload-bytes), not ${payload.length}.`);
+      if (payloadLength > uploadBytes) {
+        throw exhausted(`A frame's payload may have ${uploadBytes} bytes (--max-upload-bytes), not ${payloadLength}.`);
       }
+      const payload = parts.payload && join(parts.payload);
       // Most clients send the JSON and the payload as one fragment, which is then what there is to free.
       const whole = Array.isArray(frame) ? frame.find(({ buffer }) => buffer === payload?.buffer) : undefined;
       if (admitted.commands.length > 0) this.#submit(admitted, payload, byteLength, whole ?? payload);

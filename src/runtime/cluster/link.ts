@@ -4,7 +4,7 @@ import { json } from 'node:stream/consumers';
 import type { WebSocket } from 'ws';
 import type { Result, StreamReply } from '../../protocol/commands.js';
 import { EagerError, type ErrorBody } from '../../protocol/errors.js';
-import { encodeMessage, fragmentsOf, splitFrame } from '../../protocol/frames.js';
+import { encodeMessage, fragmentsOf, join, splitFrame } from '../../protocol/frames.js';
 import { blame, unavailable, type Peer } from './peer.js';
 
 export interface Answer {
@@ -106,7 +106,8 @@ export class Link {
   }
 
   #receive(frame: Buffer | Buffer[]): void {
-    const { json: text, payload } = Array.isArray(frame) ? splitFrame(frame) : { json: frame, payload: undefined };
+    const parts = Array.isArray(frame) ? splitFrame(frame) : { json: [frame], payload: undefined };
+    const [text, payload] = [join(parts.json), parts.payload && join(parts.payload)];
     const replies = JSON.parse(Buffer.from(text.buffer, text.byteOffset, text.length).toString()) as StreamReply[];
     for (const { id, result, error } of replies) {
       if (this.failure) return;
