@@ -5,6 +5,11 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { gzipSync } from 'node:zlib';
 import t from 'tap';
 import WebSocket from 'ws';
+import { defaultLimits } from '../../dist/protocol/limits.js';
+import { IdempotencyKeys } from '../../dist/routes/idempotency-keys.js';
+import { SharedQueues } from '../../dist/runtime/queues/shared-queues.js';
+import { Quota } from '../../dist/runtime/quota.js';
+import { SharedVariables } from '../../dist/runtime/variables/shared.js';
 import { input, scaler, servingOf } from '../serving.js';
 import { binaryFrame, cpu, eventually, op, openStream, put, queue, read, serve, tensor, traced } from '../support.js';
 
@@ -100,9 +105,13 @@ t.test('frames', async (t) => {
 
   await Promise.all([upload('payload', GiB), once(stream.socket, 'message')]);
   await accepts(t, stream.reply('payload'), 'a payload');
-  // This one is not timed: it is judged only once `ws` has joined it, which copies 1 GiB and may take seconds.
-  await Promise.all([upload('more', GiB + 1), once(stream.socket, 'message')]);
-  t.match((await stream.reply('more')).error.message, '--max-upload-bytes');
+  const answer = once(stream.socket, 'message');
+  await upload('more', GiB + 1);
+  await refuses(t, () => answer.then(() => stream.reply('more')), '--max-upload-bytes');
+  await write(binaryFrame(put('pieces', 1, { id: 'pieces' }), Buffer.alloc(0)), { fin: false });
+  const piece = Buffer.alloc(16 * MiB);
+  for (let sent = 0; sent < GiB; sent += piece.length) await write(piece, { fin: false });
+  await refuses(t, () => write(Buffer.alloc(1)).then(() => stream.reply('pieces')), '--max-upload-bytes');
 
   const header = Buffer.from([0x82, 0xff, ...Buffer.alloc(12)]);
   header.writeBigUInt64BE(BigInt(GiB + 64 * MiB + 1), 2);
@@ -194,6 +203,79 @@ t.test('bytes that were sent and not received', async (t) => {
   const send = (value) => ({ type: 'send', key: 'k', sendDevice: cpu, recvDevice: cpu, value });
   await accepts(t, session.run(fill('x', 64 * MiB - 256), Array(16).fill(send('x'))), 'unclaimed');
   await refuses(t, () => session.run(send(1)), '--max-unclaimed-bytes');
+});
+
+t.test('replies that are kept for a key', async (t) => {
+  const server = await start(t);
+  const { path, run } = await server.session();
+  // Base64 has four bytes for each three, and a reply is charged 512 more.
+  await run(fill('fits', 24 * MiB - 1024), fill('more', 24 * MiB));
+  const ask = (name, key) => {
+    const commands = [read(name, { encoding: 'base64' })];
+    return server.call('POST', `${path}/commands`, { commands }, { headers: { 'idempotency-key': key } });
+  };
+  await accepts(t, ask('more', 'large'), 'a reply that is not kept');
+  await refuses(t, () => ask('more', 'large'), '--max-idempotency-bytes');
+  for (const key of 'abcde') await accepts(t, ask('fits', key), 'a reply');
+  t.equal((await ask('fits', 'b')).headers.get('idempotent-replayed'), 'true', 'four are kept');
+  await refuses(t, () => ask('fits', 'a'), '--max-idempotency-bytes');
+});
+
+t.test('replies that are kept for a stream', async (t) => {
+  const server = await start(t);
+  const { path, run } = await server.session();
+  await run(fill('x', 128 * MiB - 1024), fill('little', 64 * 1024));
+  const open = () => openStream(t, `${server.url}${path}/stream?stream=kept&ack=0`, { maxPayload: 0 });
+  async function readEach(stream, name, ids) {
+    for (const id of ids) {
+      stream.send(read(name, { id, seq: id, encoding: 'bytes' }));
+      await stream.reply(id);
+    }
+  }
+  await readEach(await open(), 'x', [1, 2, 3, 4]);
+  const second = await open();
+  await second.reply(4);
+  await accepts(t, second.reply(1), 'kept replies');
+  await readEach(second, 'little', [5]);
+  await refuses(t, async () => (await open()).reply(1), '--max-replay-bytes');
+});
+
+// A server would take 16 GiB of memory for each of these, or need 250,000 requests within a minute.
+t.test('keys and shared bytes, in the objects that count them', async (t) => {
+  const outcome = (act) => () =>
+    Promise.resolve()
+      .then(act)
+      .then(
+        () => ({}),
+        (error) => ({ error }),
+      );
+  const keys = new IdempotencyKeys(defaultLimits);
+  for (let key = 0; key < 250_000; key++) keys.end(keys.begin(String(key), '', {}), { status: 200, body: '' });
+  await refuses(
+    t,
+    outcome(() => keys.begin('more', '', {})),
+    '--max-idempotency-keys',
+  );
+
+  const buffer = new ArrayBuffer(GiB);
+  const zeros = (length) => ({ dtype: 'uint8', shape: [length], data: new Uint8Array(buffer, 0, length) });
+  const tenant = new Quota(Infinity, 'The tenant', '--max-tenant-bytes');
+  const variables = new SharedVariables(defaultLimits, tenant);
+  for (let count = 0; count < 16; count++) variables.create(`v${count}`, [null], zeros(GiB));
+  await refuses(
+    t,
+    outcome(() => variables.create('more', [null], zeros(1))),
+    '--max-shared-bytes',
+  );
+
+  const elements = new SharedQueues(defaultLimits, tenant).attach('queue', 32);
+  const add = (length) => elements.put([zeros(length)], async () => {}, false);
+  for (let count = 0; count < 16; count++) await add(GiB - 256);
+  await refuses(
+    t,
+    outcome(() => add(0)),
+    '--max-shared-bytes',
+  );
 });
 
 t.test('sessions, sockets, requests and buffered bytes', async (t) => {
