@@ -41,6 +41,7 @@ export function startProgram(name, command, parameters, env) {
   const child = spawn(command, parameters, { env, timeout: limitMilliseconds, killSignal: 'SIGKILL' });
   const kill = () => child.kill('SIGKILL');
   process.once('exit', kill);
+  child.once('exit', () => process.off('exit', kill));
   const output = Promise.all([once(child, 'exit'), text(child.stdout), text(child.stderr)]).then(
     ([[status, signal], printed, diagnostics]) => {
       if (status !== 0) throw new Error(`${name} ended with ${signal ?? `status ${status}`}:\n${diagnostics}`);
@@ -50,7 +51,6 @@ export function startProgram(name, command, parameters, env) {
   return {
     output,
     async stop() {
-      process.off('exit', kill);
       kill();
       await output.catch(() => undefined);
     },
