@@ -22,9 +22,10 @@ import {
 const tokens = { red: 'secret-of-the-red-tenant', blue: 'secret-of-the-blue-tenant', monitor: 'secret-of-the-monitor' };
 const tokensFile = join(scratchFolder(), 'tokens.json');
 writeFileSync(tokensFile, JSON.stringify({ tenants: ['red', 'blue'].map((name) => ({ name, tokens: tokens[name] })) }));
+const tunables = 'glibc.malloc.mmap_threshold=65536';
 const red = await serve(t, ['--tokens-file', tokensFile, '--metrics-token', tokens.monitor, ...oneEngine], {
   token: tokens.red,
-  env: { AWS_SECRET_ACCESS_KEY: 'secret-of-the-bucket', ORT_DISABLE_TELEMETRY: '0' },
+  env: { AWS_SECRET_ACCESS_KEY: 'secret-of-the-bucket', ORT_DISABLE_TELEMETRY: '0', GLIBC_TUNABLES: tunables },
 });
 const [blue, monitor] = [tokens.blue, tokens.monitor].map((token) => callerOf(t, red, token));
 const commandsRoute = 'tenant=red,method=POST,route=/v1/sessions/:id/commands';
@@ -126,6 +127,7 @@ t.test('an engine gets no secret, and the runtime is loaded only there, with its
   const [engine] = red.engines;
   t.notMatch(read(engine, 'environ') + read(engine, 'cmdline') + JSON.stringify(red.logs), /secret-of|EAGERD_/);
   t.ok(read(engine, 'environ').split('\0').includes('ORT_DISABLE_TELEMETRY=1'));
+  t.ok(read(engine, 'environ').split('\0').includes(`GLIBC_TUNABLES=${tunables}`));
   t.match(read(engine, 'maps'), 'onnxruntime');
   t.notMatch(read(red.pid, 'maps'), 'onnxruntime');
 });

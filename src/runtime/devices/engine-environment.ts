@@ -2,7 +2,7 @@ import type { Provider } from '../engine/wire.js';
 
 /** An engine runs what callers send it, so it sees none of the server's variables but these. */
 const passedOn = {
-  always: ['PATH', 'LD_LIBRARY_PATH', 'SystemRoot'],
+  always: ['PATH', 'LD_LIBRARY_PATH', 'GLIBC_TUNABLES', 'SystemRoot'],
   cuda: ['CUDA_VISIBLE_DEVICES', 'CUDA_DEVICE_ORDER', 'CUDA_CACHE_PATH', 'NVIDIA_TF32_OVERRIDE'],
   webgpu: ['VK_DRIVER_FILES', 'VK_ICD_FILENAMES', 'MESA_VK_DEVICE_SELECT', 'XDG_DATA_DIRS', 'XDG_RUNTIME_DIR'],
 };
