@@ -94,7 +94,7 @@ export class Admission {
   inTurn(work: () => void): void {
     if (this.#isUrgent) return work();
     this.#isWaiting = true;
-    this.share.enter(() => {
+    this.share.enterRequest(() => {
       this.#isWaiting = false;
       if (this.#isClosed) this.#close();
       work();
@@ -120,7 +120,7 @@ export class Admission {
     if (mayCancel(this.request)) done();
     // Node stops reading a connection only once answers to it pile up.
     else if (this.#isPipelined) done(refusal);
-    else this.share.enter(() => done(refusal));
+    else this.share.enterRequest(() => done(refusal));
   }
 
   #counted(payload: Readable): Readable {

@@ -13,6 +13,8 @@ const times = {
   tick: 2,
   /** What accepting a small op is taken to cost. */
   command: 0.01,
+  /** The same for the HTTP around a request, which is read before its tenant is known. */
+  request: 0.1,
 };
 /** Answering a request takes about as long again as accepting it does, and that part is not timed. */
 const untimedFactor = 2;
@@ -46,6 +48,13 @@ export class Share {
     this.all.end(this, start);
   }
 
+  enterRequest(work: () => void): void {
+    this.enter(() => {
+      if (this.all.isShared) this.all.charge(this, times.request);
+      work();
+    });
+  }
+
   /** The rest of a long list is accepted bit by bit as its engine answers, where it cannot be timed. */
   readonly pace = (commands: number, goOn: () => void): void => {
     this.all.charge(this, commands * times.command);
@@ -63,7 +72,7 @@ export class Shares {
   readonly #isScheduled = { turn: false, tick: false };
 
   constructor(
-    private readonly isShared: boolean,
+    readonly isShared: boolean,
     private readonly clock = systemClock,
   ) {}
 

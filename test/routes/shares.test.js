@@ -2,21 +2,26 @@
 import t from 'tap';
 import { Share, Shares } from '../../dist/routes/shares.js';
 
-/** Each caller sends `cost` ms of work, and sends again `pause` ms after that was done. Gives what each tenant got. */
+/**
+ * Each caller sends `cost` ms of work, and sends again `pause` ms after that was done. If it sends requests, each takes
+ * `http` ms more, outside its turn. Gives what each tenant got.
+ */
 function simulate(tenants, until = 5000) {
   let now = 0;
   let timers = [];
   const after = (milliseconds, callback) => timers.push({ at: now + milliseconds, callback });
   const shares = new Shares(tenants.length > 1, { now: () => now, after });
-  const results = tenants.map(({ callers = 1, cost, pause = 0, stop = until }) => {
+  const results = tenants.map(({ callers = 1, cost, http = 0, pause = 0, stop = until }) => {
     const [share, result] = [new Share(shares), { busy: 0, done: 0 }];
-    const send = () =>
-      share.enter(() => {
+    const send = () => {
+      now += http;
+      share[http ? 'enterRequest' : 'enter'](() => {
         now += cost;
-        result.busy += cost / until;
+        result.busy += (cost + http) / until;
         result.done++;
         if (now < stop) after(pause, send);
       });
+    };
     for (let caller = 0; caller < callers; caller++) after(0, send);
     return result;
   });
@@ -43,6 +48,13 @@ t.test('a quiet tenant keeps most of its speed beside a flood', async (t) => {
     t.ok(beside.done > 0.65 * alone.done, `${beside.done} of ${alone.done}`);
     t.ok(flooder.busy > 0.2 && flooder.busy < 0.35, `the flood has ${flooder.busy} of the loop`);
   }
+});
+
+t.test('a flood of small requests pays for its HTTP too', async (t) => {
+  const [alone] = simulate([quiet]);
+  const [beside, flooder] = simulate([quiet, { callers: 256, cost: 0.04, http: 0.22 }]);
+  t.ok(beside.done > 0.5 * alone.done, `${beside.done} of ${alone.done}`);
+  t.ok(flooder.busy > 0.2 && flooder.busy < 0.5, `the flood has ${flooder.busy} of the loop`);
 });
 
 t.test('tenants that both flood share the whole loop evenly, whatever their connections', async (t) => {
