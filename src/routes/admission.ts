@@ -52,6 +52,7 @@ export class Admission {
   /** Pipelined requests are taken one at a time, so that a connection has one unread reply at most. */
   arrive(done: Done): void {
     const { gate, request, reply } = this;
+    gate.share.chargeRequest();
     const kind = request.ws ? 'sockets' : 'requests';
     const limit = request.tenant.limits[kind];
     if (gate.open[kind] >= limit) {
@@ -94,7 +95,7 @@ export class Admission {
   inTurn(work: () => void): void {
     if (this.#isUrgent) return work();
     this.#isWaiting = true;
-    this.share.enterRequest(() => {
+    this.share.enter(() => {
       this.#isWaiting = false;
       if (this.#isClosed) this.#close();
       work();
@@ -120,7 +121,7 @@ export class Admission {
     if (mayCancel(this.request)) done();
     // Node stops reading a connection only once answers to it pile up.
     else if (this.#isPipelined) done(refusal);
-    else this.share.enterRequest(() => done(refusal));
+    else this.share.enter(() => done(refusal));
   }
 
   #counted(payload: Readable): Readable {

@@ -48,11 +48,8 @@ export class Share {
     this.all.end(this, start);
   }
 
-  enterRequest(work: () => void): void {
-    this.enter(() => {
-      if (this.all.isShared) this.all.charge(this, times.request);
-      work();
-    });
+  chargeRequest(): void {
+    if (this.all.isShared) this.all.charge(this, times.request);
   }
 
   /** The rest of a long list is accepted bit by bit as its engine answers, where it cannot be timed. */

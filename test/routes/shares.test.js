@@ -1,6 +1,9 @@
 /** The event loop and its clock are made up here, so nothing depends on the machine's speed. */
+import Fastify from 'fastify';
 import t from 'tap';
+import { mountAdmission } from '../../dist/routes/admission.js';
 import { Share, Shares } from '../../dist/routes/shares.js';
+import { Buffers } from '../../dist/runtime/buffers.js';
 
 /**
  * Each caller sends `cost` ms of work, and sends again `pause` ms after that was done. If it sends requests, each takes
@@ -15,7 +18,8 @@ function simulate(tenants, until = 5000) {
     const [share, result] = [new Share(shares), { busy: 0, done: 0 }];
     const send = () => {
       now += http;
-      share[http ? 'enterRequest' : 'enter'](() => {
+      if (http) share.chargeRequest();
+      share.enter(() => {
         now += cost;
         result.busy += (cost + http) / until;
         result.done++;
@@ -55,6 +59,31 @@ t.test('a flood of small requests pays for its HTTP too', async (t) => {
   const [beside, flooder] = simulate([quiet, { callers: 256, cost: 0.04, http: 0.22 }]);
   t.ok(beside.done > 0.5 * alone.done, `${beside.done} of ${alone.done}`);
   t.ok(flooder.busy > 0.2 && flooder.busy < 0.5, `the flood has ${flooder.busy} of the loop`);
+});
+
+t.test('a request is charged once, whether it is answered or refused', async (t) => {
+  const tenantWith = (requests) => ({ limits: { requests, uploadBytes: 1024 }, buffers: new Buffers(2 ** 20) });
+  const tenants = { free: tenantWith(1), crowded: tenantWith(0) };
+  const app = Fastify();
+  t.teardown(() => app.close());
+  app.addHook('onRequest', async (request) => void (request.tenant = tenants[request.params.tenant]));
+  mountAdmission(app, Object.values(tenants));
+  app.post('/:tenant', async () => 'done');
+  const url = await app.listen({ host: '127.0.0.1', port: 0 });
+
+  const charges = t.capture(Share.prototype, 'chargeRequest');
+  for (const [tenant, body, answer] of [
+    ['free', '{}', 'done'],
+    ['free', '{', 'JSON'],
+    ['crowded', '{}', '--max-requests'],
+  ]) {
+    const reply = await fetch(`${url}/${tenant}`, {
+      method: 'POST',
+      headers: { 'content-type': 'application/json' },
+      body,
+    });
+    t.match([await reply.text(), charges().length], [answer, 1]);
+  }
 });
 
 t.test('tenants that both flood share the whole loop evenly, whatever their connections', async (t) => {
