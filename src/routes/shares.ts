@@ -49,7 +49,7 @@ export class Share {
   }
 
   chargeRequest(): void {
-    if (this.all.isShared) this.all.charge(this, times.request);
+    this.all.charge(this, times.request);
   }
 
   /** The rest of a long list is accepted bit by bit as its engine answers, where it cannot be timed. */
@@ -69,7 +69,7 @@ export class Shares {
   readonly #isScheduled = { turn: false, tick: false };
 
   constructor(
-    readonly isShared: boolean,
+    private readonly isShared: boolean,
     private readonly clock = systemClock,
   ) {}
 
@@ -92,7 +92,7 @@ export class Shares {
   }
 
   charge(share: Share, milliseconds: number): void {
-    this.end(share, this.clock.now() - milliseconds);
+    if (this.isShared) this.end(share, this.clock.now() - milliseconds);
   }
 
   defer(share: Share, work: () => void): void {
